@@ -1,0 +1,47 @@
+"""Train one PyTorch model together over the internet, with no master server."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from collabopt.errors import (
+    CollaboptError,
+    ConfigError,
+    MismatchError,
+    NetworkError,
+    RunNotFoundError,
+    StateError,
+)
+
+if TYPE_CHECKING:
+    from collabopt.optim.collaborative import CollaborativeOptimizer
+    from collabopt.optim.report import RoundReport
+    from collabopt.peer import Peer
+
+__all__ = [
+    "CollaboptError",
+    "CollaborativeOptimizer",
+    "ConfigError",
+    "MismatchError",
+    "NetworkError",
+    "Peer",
+    "RoundReport",
+    "RunNotFoundError",
+    "StateError",
+]
+
+# Imported on first use: torch takes seconds to load, and `collabopt --help` needs none of it.
+_HOMES = {
+    "CollaborativeOptimizer": "collabopt.optim.collaborative",
+    "Peer": "collabopt.peer",
+    "RoundReport": "collabopt.optim.report",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'collabopt' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

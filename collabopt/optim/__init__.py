@@ -1,0 +1,1 @@
+"""The optimizers, and the state that they keep equal across a swarm."""

@@ -1,0 +1,1 @@
+"""One run's membership, rounds and history, over any transport and clock."""
