@@ -1,13 +1,17 @@
 """Tensors to bytes and back."""
 
-from collabopt.codecs.base import Codec
+from collabopt.codecs.base import BLOCK_ALIGNMENT, Codec, PayloadError
 from collabopt.codecs.exact import Float32, Float32OrNothing
-from collabopt.errors import ConfigError
+from collabopt.codecs.names import codec_named, resolve_codec
+from collabopt.codecs.powersgd import PowerSGD
 
-
-def codec_named(name: str) -> Codec:
-    """The codec that `name` describes, or a `ConfigError` that lists the choices."""
-    for codec in (Float32(), Float32OrNothing()):
-        if codec.name == name:
-            return codec
-    raise ConfigError(f"There is no codec {name!r}. The choices are: none.")
+__all__ = [
+    "BLOCK_ALIGNMENT",
+    "Codec",
+    "Float32",
+    "Float32OrNothing",
+    "PayloadError",
+    "PowerSGD",
+    "codec_named",
+    "resolve_codec",
+]

@@ -1,6 +1,7 @@
 """Codecs that lose nothing."""
 
 import math
+from dataclasses import dataclass
 
 import torch
 
@@ -12,6 +13,7 @@ def all_finite(values: torch.Tensor) -> bool:
     return math.isfinite(values.sum().item()) or bool(values.isfinite().all())
 
 
+@dataclass(frozen=True)
 class Float32(Codec):
     """Four little-endian bytes a value."""
 
@@ -40,6 +42,7 @@ class Float32(Codec):
         total.add_(payload.view(torch.float32), alpha=weight)
 
 
+@dataclass(frozen=True)
 class Float32OrNothing(Float32):
     """As `Float32`, but a chunk of zeros is empty: buffers that never change cost no traffic."""
 
