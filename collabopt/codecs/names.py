@@ -9,7 +9,10 @@ from typing import Any, TypeVar
 
 from collabopt.codecs.base import Codec
 from collabopt.codecs.exact import Float32, Float32OrNothing
+from collabopt.codecs.halves import BFloat16, Float16
+from collabopt.codecs.integers import Int4, Int8
 from collabopt.codecs.powersgd import PowerSGD
+from collabopt.codecs.topk import TopK
 from collabopt.errors import ConfigError
 
 _T = TypeVar("_T")
@@ -19,6 +22,11 @@ _SETTING = re.compile(r"([a-z_]+)=(-?[0-9]+)")
 
 _CHUNK_CODECS: dict[str, type[Codec]] = {
     "none": Float32,
+    "fp16": Float16,
+    "bf16": BFloat16,
+    "int8": Int8,
+    "int4": Int4,
+    "topk": TopK,
 }
 _ON_THE_WIRE: dict[str, type[Codec]] = {**_CHUNK_CODECS, "none-or-empty": Float32OrNothing}
 _FOR_USERS: dict[str, type[Codec | PowerSGD]] = {**_CHUNK_CODECS, "powersgd": PowerSGD}

@@ -6,8 +6,3 @@ from collabopt.errors import ConfigError
 def require_between(setting: str, value: object, low: int, high: int) -> None:
     if type(value) is not int or not low <= value <= high:
         raise ConfigError(f"{setting} is {value!r}. Give a whole number from {low} to {high}.")
-
-
-def require_one_of(setting: str, value: object, choices: tuple[int, ...]) -> None:
-    if type(value) is not int or value not in choices:
-        raise ConfigError(f"{setting} is {value!r}. Give one of: {', '.join(map(str, choices))}.")

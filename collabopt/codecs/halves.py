@@ -1,0 +1,92 @@
+"""Two bytes a value."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+
+from collabopt.codecs.base import Codec, PayloadError
+from collabopt.codecs.blocks import as_blocks, ceil_div, check_length, multiply_blocks_
+
+_BLOCK = 1024
+_FP16_MAX = torch.finfo(torch.float16).max
+_FP16_MAX_EXPONENT = 15
+_FP32_BIAS = 127
+_LARGEST_EXPONENT = 2 * _FP32_BIAS - _FP16_MAX_EXPONENT
+"""Up to this biased exponent, every finite fp16 times the scale is a finite fp32."""
+
+
+@dataclass(frozen=True)
+class Float16(Codec):
+    """fp16 with a power-of-two scale for each 1,024 values, which gives it the range of fp32."""
+
+    @property
+    def name(self) -> str:
+        return "fp16"
+
+    def max_bytes(self, numel: int) -> int:
+        return 2 * numel + ceil_div(numel, _BLOCK)
+
+    def encode(self, values: torch.Tensor) -> torch.Tensor:
+        numel = values.numel()
+        blocks = as_blocks(values, _BLOCK)
+        peaks = torch.maximum(blocks.amax(1), -blocks.amin(1))
+        # NaN and inf have the exponent above all finite values, so they land above _LARGEST_EXPONENT.
+        exponents = (((peaks.view(torch.int32) >> 23) & 0xFF) - _FP16_MAX_EXPONENT).clamp_(min=1)
+        scaled = blocks * _powers_of_two(2 * _FP32_BIAS - exponents)[:, None]
+        scaled.clamp_(-_FP16_MAX, _FP16_MAX)
+
+        payload = values.new_empty(self.max_bytes(numel), dtype=torch.uint8)
+        payload[: 2 * numel].view(torch.float16).copy_(scaled.view(-1)[:numel])
+        payload[2 * numel :].copy_(exponents)
+        return payload
+
+    def check(self, payload: torch.Tensor, numel: int) -> None:
+        check_length(payload, self.max_bytes(numel))
+        if numel and payload[2 * numel :].max().item() > _LARGEST_EXPONENT:
+            raise PayloadError("a scale that is large enough to overflow")
+        if not _finite(payload[: 2 * numel].view(torch.float16)):
+            raise PayloadError("NaN or inf values")
+
+    def decode(self, payload: torch.Tensor, out: torch.Tensor) -> None:
+        numel = out.numel()
+        out.copy_(payload[: 2 * numel].view(torch.float16))
+        multiply_blocks_(out, _powers_of_two(payload[2 * numel :].int()), _BLOCK)
+
+
+@dataclass(frozen=True)
+class BFloat16(Codec):
+    """Each value rounded to the nearest finite bfloat16."""
+
+    @property
+    def name(self) -> str:
+        return "bf16"
+
+    def max_bytes(self, numel: int) -> int:
+        return 2 * numel
+
+    def encode(self, values: torch.Tensor) -> torch.Tensor:
+        rounded = values.bfloat16()
+        if not _finite(rounded):
+            # The largest fp32 values round up to inf. A true inf has to stay, for `check` to refuse.
+            limit = torch.finfo(torch.bfloat16).max
+            rounded = torch.where(values.isinf(), rounded, rounded.clamp(-limit, limit))
+        return rounded.view(torch.uint8)
+
+    def check(self, payload: torch.Tensor, numel: int) -> None:
+        check_length(payload, 2 * numel)
+        if not _finite(payload.view(torch.bfloat16)):
+            raise PayloadError("NaN or inf values")
+
+    def decode(self, payload: torch.Tensor, out: torch.Tensor) -> None:
+        out.copy_(payload.view(torch.bfloat16))
+
+
+def _powers_of_two(biased_exponents: torch.Tensor) -> torch.Tensor:
+    """Built from bits, because `exp2` and `ldexp` are not exact on every device."""
+    return (biased_exponents << 23).view(torch.float32)
+
+
+def _finite(halves: torch.Tensor) -> bool:
+    """By the extremes, since a 16-bit sum overflows on ordinary data."""
+    return not halves.numel() or all(math.isfinite(end.item()) for end in torch.aminmax(halves))
