@@ -1,0 +1,272 @@
+"""Every message of the wire format. A stream's first message says what the stream is for."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from collabopt.protocol.contact import Contact, PeerId
+from collabopt.protocol.records import (
+    MAX_MEMBERS,
+    Count,
+    Digest,
+    Head,
+    Hyperparameters,
+    Plan,
+    Record,
+    Samples,
+)
+from collabopt.protocol.spec import RunSpec, Text
+
+Seconds = Annotated[float, Field(ge=0, le=1e6)]
+Rate = Annotated[float, Field(gt=0, le=1e13)]
+Standing = Literal["holding", "replaying", "idle", "founding", "joining"]
+Donors = Annotated[tuple[Contact, ...], Field(max_length=8)]
+
+
+# Finding the coordinator
+
+
+class Ask(Record):
+    """Who coordinates? A peer that is looking too keeps a junior asker waiting until it knows."""
+
+    type: Literal["ask"] = "ask"
+    contact: Contact
+    seniority: Count
+    lost: PeerId | None
+    """The coordinator that the asker no longer hears. Only fresh word from it makes it an answer."""
+    leading: bool
+    """The asker coordinates a group of its own, and looks for others to merge with."""
+
+
+class Answer(Record):
+    type: Literal["answer"] = "answer"
+    coordinator: Contact | None
+    alone: bool = True
+    spec: Digest | None = None
+    asker_dialable: bool = True
+
+
+# The control stream, from a member
+
+
+class Audit(Record):
+    """The digest of a replica's state at one commit."""
+
+    head: Head
+    digest: Digest
+
+
+class Progress(Record):
+    """Where a member stands. Each one replaces the last."""
+
+    type: Literal["progress"] = "progress"
+    commits_seen: Count
+    """Commits received on this stream: a report that crossed one on the wire is out of date."""
+    head: Head
+    standing: Standing
+    """A founding or joining member has no history yet. An idle one has stopped following it."""
+    samples: Samples = 0
+    due: bool = False
+    """Whether it counts towards `min_peers` for calling the round."""
+    batch_samples: Samples = 0
+    batch_seconds: Seconds = 0.0
+    audit: Audit | None = None
+
+
+class Join(Record):
+    """Opens a control stream. An assistant has no spec and no progress."""
+
+    type: Literal["join"] = "join"
+    contact: Contact
+    incarnation: Count
+    """Tells a member that reconnects from another process with the same key."""
+    spec: RunSpec | None
+    min_peers: Annotated[int, Field(ge=1, le=MAX_MEMBERS)]
+    progress: Progress | None
+
+
+class Ready(Record):
+    type: Literal["ready"] = "ready"
+    attempt: Count
+    samples: Samples
+    hyperparameters: Hyperparameters
+
+
+class Done(Record):
+    type: Literal["done"] = "done"
+    attempt: Count
+    digest: Digest | None
+    rates: Annotated[dict[PeerId, Rate], Field(max_length=MAX_MEMBERS)]
+    """Bytes a second at which each contributor's opening burst reached this reducer."""
+
+
+class Failed(Record):
+    type: Literal["failed"] = "failed"
+    attempt: Count
+    culprit: PeerId | None
+    bad_input: bool
+    cause: Text
+
+
+# The control stream, from the coordinator
+
+
+class Roster(Record):
+    """The members by seniority, which is the order of succession. The first one is the welcome."""
+
+    type: Literal["roster"] = "roster"
+    members: Annotated[tuple[Contact, ...], Field(max_length=MAX_MEMBERS)]
+    trainers: Count
+    spec: RunSpec | None = None
+    """For an assistant, which has none of its own."""
+
+
+class Refusal(Record):
+    type: Literal["refusal"] = "refusal"
+    cause: Literal["not_leading", "full", "mismatch", "identity"]
+    spec: RunSpec | None = None
+
+
+class Sync(Record):
+    """The run stands at `head`, which the donors hold. With no head, nobody holds the run."""
+
+    type: Literal["sync"] = "sync"
+    head: Head | None
+    donors: Donors
+
+
+class Level(Record):
+    """Your state has drifted from the donors', at the same commit: take theirs."""
+
+    type: Literal["level"] = "level"
+    donors: Donors
+
+
+class Tally(Record):
+    """What the other members hold for the round after `epoch`. Sent when the target is near."""
+
+    type: Literal["tally"] = "tally"
+    epoch: Count
+    samples: Count
+    due: Count
+    min_peers: Count
+
+
+class Call(Record):
+    type: Literal["call"] = "call"
+    attempt: Count
+    parent: Digest
+    grace: Seconds
+
+
+class Start(Record):
+    type: Literal["start"] = "start"
+    plan: Plan
+    keep_log: bool
+    """Someone is catching up, and will want the recent commits."""
+
+
+class Commit(Record):
+    type: Literal["commit"] = "commit"
+    attempt: Count
+    digest: Digest
+
+
+class Abort(Record):
+    type: Literal["abort"] = "abort"
+    cause: Text
+    discard: bool = False
+    """Your contribution was refused: do not offer it again."""
+
+
+class Bye(Record):
+    type: Literal["bye"] = "bye"
+    successor: Contact | None
+
+
+# Data streams
+
+
+class Part(Record):
+    """From a member to a reducer: my chunks of this phase follow, and I await your results."""
+
+    type: Literal["part"] = "part"
+    plan: Digest
+    phase: Count
+
+
+# State streams
+
+
+class Bridge(Record):
+    """To the coordinator: pass the rest of this stream on to a member that I cannot dial."""
+
+    type: Literal["bridge"] = "bridge"
+    to: PeerId
+
+
+class Pin(Record):
+    """Keep a snapshot for as long as this stream is open, and describe it."""
+
+    type: Literal["pin"] = "pin"
+
+
+class Manifest(Record):
+    type: Literal["manifest"] = "manifest"
+    head: Head
+    header: bytes
+    digests: tuple[Digest, ...]
+
+
+class Want(Record):
+    type: Literal["want"] = "want"
+    index: Count
+
+
+class Fetch(Record):
+    """Send the commits that follow this head."""
+
+    type: Literal["fetch"] = "fetch"
+    after: Head
+
+
+class Logged(Record):
+    """One commit. The chunks of its result follow."""
+
+    type: Literal["logged"] = "logged"
+    plan: Plan
+    digest: Digest
+
+
+class LogEnd(Record):
+    type: Literal["log_end"] = "log_end"
+    outcome: Literal["complete", "trimmed", "forked"]
+
+
+Message = (
+    Ask
+    | Answer
+    | Join
+    | Progress
+    | Ready
+    | Done
+    | Failed
+    | Roster
+    | Refusal
+    | Sync
+    | Level
+    | Tally
+    | Call
+    | Start
+    | Commit
+    | Abort
+    | Bye
+    | Part
+    | Bridge
+    | Pin
+    | Manifest
+    | Want
+    | Fetch
+    | Logged
+    | LogEnd
+)

@@ -1,0 +1,102 @@
+"""The frozen records that make up a history: heads, plans and commits."""
+
+from collections.abc import Iterable
+from functools import cached_property
+from typing import Annotated, Self
+
+import msgpack
+from blake3 import blake3
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+from collabopt.protocol.contact import Contact
+
+DIGEST_BYTES = 16
+MAX_MEMBERS = 1024
+MAX_HYPERPARAMETERS = 1 << 15
+
+Count = Annotated[int, Field(ge=0, lt=1 << 62)]
+Samples = Annotated[int, Field(ge=0, lt=1 << 40)]
+Digest = Annotated[bytes, Field(min_length=DIGEST_BYTES, max_length=DIGEST_BYTES)]
+Hyperparameters = Annotated[tuple[float, ...], Field(max_length=MAX_HYPERPARAMETERS)]
+
+
+def digest_of(parts: Iterable[bytes | bytearray | memoryview]) -> bytes:
+    hasher = blake3()
+    for part in parts:
+        hasher.update(part)
+    return hasher.digest(DIGEST_BYTES)
+
+
+class Record(BaseModel):
+    """Checked when made, so code that holds one need not check its types or bounds."""
+
+    model_config = ConfigDict(frozen=True, strict=True, extra="forbid", allow_inf_nan=False)
+
+    @cached_property
+    def packed(self) -> bytes:
+        return bytes(msgpack.packb(self.model_dump()))
+
+
+class Head(Record):
+    """The tip of a history: its height, its last commit's id and all the samples behind it."""
+
+    epoch: Count
+    id: Digest
+    samples: Count
+
+
+def best_history(heads: Iterable[Head]) -> Head | None:
+    """More samples wins; the id breaks ties, so that both sides choose alike."""
+    return max(heads, key=lambda head: (head.samples, head.id), default=None)
+
+
+class Seat(Record):
+    """One member's part in a plan."""
+
+    contact: Contact
+    samples: Samples
+    """Its weight in the mean. With none, it sends nothing."""
+    share: Count
+    """How much it reduces, relative to the other seats."""
+    listens: bool
+    """Whether it receives the result."""
+
+
+class Plan(Record):
+    """All that members must agree on before they exchange tensors."""
+
+    parent: Head
+    attempt: Count
+    seats: Annotated[tuple[Seat, ...], Field(max_length=MAX_MEMBERS)]
+    hyperparameters: Hyperparameters
+
+    @model_validator(mode="after")
+    def _can_be_carried_out(self) -> Self:
+        if len({seat.contact.id for seat in self.seats}) != len(self.seats):
+            raise ValueError("a member has two seats")
+        if not any(seat.share for seat in self.seats) or not self.samples:
+            raise ValueError("a plan needs a reducer and a contributor")
+        if any(seat.samples and not seat.listens for seat in self.seats):
+            raise ValueError("a contributor must receive the result")
+        if max(self.parent.samples + self.samples, self.parent.epoch + 1) >= 1 << 62:
+            raise ValueError("the history cannot grow")
+        return self
+
+    @cached_property
+    def id(self) -> bytes:
+        return digest_of([self.packed])
+
+    @cached_property
+    def samples(self) -> int:
+        return sum(seat.samples for seat in self.seats)
+
+    def seat_of(self, peer_id: str) -> Seat | None:
+        return next((seat for seat in self.seats if seat.contact.id == peer_id), None)
+
+    def head_after(self, result_digest: bytes) -> Head:
+        """Where history stands once this plan is committed with that result."""
+        return Head(
+            epoch=self.parent.epoch + 1,
+            id=digest_of([self.parent.id, self.id, result_digest]),
+            samples=self.parent.samples + self.samples,
+        )

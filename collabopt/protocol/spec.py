@@ -1,0 +1,149 @@
+"""What every member of a run must have in common, and how its rounds are cut into chunks."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from itertools import zip_longest
+from typing import Annotated, NamedTuple, Self
+
+from pydantic import Field, model_validator
+
+from collabopt.protocol.records import MAX_HYPERPARAMETERS, Count, Record, Samples, digest_of
+
+MAX_VALUES = 1 << 36
+# Small chunks fill a slow pipeline sooner; large ones cost fewer calls and still fit the cache.
+MIN_CHUNK, MAX_CHUNK, CHUNKS_WANTED = 1 << 15, 1 << 17, 128
+
+Text = Annotated[str, Field(max_length=1024)]
+
+
+class Section(Record):
+    """A flat fp32 vector that travels under one codec."""
+
+    numel: Count
+    codec: Text
+
+
+class Chunk(NamedTuple):
+    """The unit that is encoded, sent and reduced: values `start` to `stop` of one section."""
+
+    section: int
+    start: int
+    stop: int
+    codec: str
+
+    @property
+    def numel(self) -> int:
+        return self.stop - self.start
+
+
+class Layout(Record):
+    """What one round averages. A phase may depend on the results of the phases before it."""
+
+    phases: Annotated[
+        tuple[Annotated[tuple[Section, ...], Field(max_length=4)], ...], Field(min_length=1, max_length=4)
+    ]
+
+    @cached_property
+    def chunks(self) -> tuple[tuple[Chunk, ...], ...]:
+        return tuple(tuple(_cut(sections)) for sections in self.phases)
+
+
+def _cut(sections: Sequence[Section]) -> list[Chunk]:
+    chunks = []
+    for index, section in enumerate(sections):
+        size = min(max(1 << (section.numel // CHUNKS_WANTED).bit_length(), MIN_CHUNK), MAX_CHUNK)
+        for start in range(0, section.numel, size):
+            chunks.append(Chunk(index, start, min(start + size, section.numel), section.codec))
+    return chunks
+
+
+def divide(chunks: Sequence[Chunk], shares: Sequence[int]) -> list[range]:
+    """Each reducer's run of chunks: a chunk goes to the share that its middle falls in."""
+    values, parts = sum(chunk.numel for chunk in chunks), sum(shares)
+    runs, index, position, bound = [], 0, 0, 0
+    for share in shares:
+        first, bound = index, bound + share
+        while index < len(chunks) and (2 * position + chunks[index].numel) * parts <= 2 * bound * values:
+            position += chunks[index].numel
+            index += 1
+        runs.append(range(first, index))
+    return runs
+
+
+class TensorSpec(Record):
+    name: Text
+    shape: Annotated[tuple[Count, ...], Field(max_length=32)]
+    dtype: Text
+    role: Text
+    """Words that finish "it is ...": frozen, a buffer, in parameter group 0."""
+
+
+class RunSpec(Record):
+    """A run as one member sees it. Members whose specs differ cannot train together."""
+
+    settings: Annotated[dict[Text, Text], Field(max_length=4096)]
+    tensors: tuple[TensorSpec, ...]
+    target_samples: Samples
+    hyperparameters: Annotated[int, Field(ge=0, le=MAX_HYPERPARAMETERS)]
+    """How many numbers a plan carries for the optimizer."""
+    layouts: Annotated[tuple[Layout, ...], Field(min_length=1, max_length=1024)]
+    """Rounds take these in turn."""
+
+    @model_validator(mode="after")
+    def _is_bounded(self) -> Self:
+        if sum(section.numel for section in self.sections) > MAX_VALUES:
+            raise ValueError(f"a run averages at most {MAX_VALUES} values")
+        return self
+
+    @property
+    def sections(self) -> list[Section]:
+        return [section for layout in self.layouts for phase in layout.phases for section in phase]
+
+    @cached_property
+    def id(self) -> bytes:
+        return digest_of([self.packed])
+
+    def layout_after(self, epoch: int) -> Layout:
+        return self.layouts[epoch % len(self.layouts)]
+
+
+def tensor_difference(ours: Sequence[TensorSpec], theirs: Sequence[TensorSpec], there: str) -> str | None:
+    """The first difference between two models, in words."""
+    our_names, their_names = {tensor.name for tensor in ours}, {tensor.name: tensor for tensor in theirs}
+    for tensor in ours:
+        other = their_names.get(tensor.name)
+        if other is None:
+            return f"{tensor.name} exists here and not {there}"
+        for mine, its in zip(_traits(tensor), _traits(other), strict=True):
+            if mine != its:
+                return f"{tensor.name} is {mine} here and {its} {there}"
+    for name in their_names:
+        if name not in our_names:
+            return f"{name} exists {there} and not here"
+    for mine_at, its_at in zip_longest(ours, theirs):
+        if mine_at != its_at:
+            return f"its tensors come in another order {there}"
+    return None
+
+
+def _traits(tensor: TensorSpec) -> tuple[str, str, str]:
+    return " x ".join(map(str, tensor.shape)) or "a scalar", tensor.dtype, tensor.role
+
+
+def explain_mismatch(ours: RunSpec, theirs: RunSpec, run_id: str) -> str:
+    """Why a peer with `ours` may not join, and what to do about it."""
+    if difference := tensor_difference(ours.tensors, theirs.tensors, "in the run"):
+        return (
+            f"This model does not match run {run_id!r}: {difference}.\n"
+            "Build the run's model, or choose another run_id."
+        )
+    difference = "its rounds have another layout"
+    for name in ours.settings | theirs.settings:
+        mine, its = ours.settings.get(name, "not set"), theirs.settings.get(name, "not set")
+        if mine != its:
+            difference = f"{name} is {mine} here and {its} in the run"
+            break
+    return (
+        f"These settings do not match run {run_id!r}: {difference}.\n"
+        "Use the run's settings, or choose another run_id."
+    )

@@ -1,0 +1,179 @@
+"""One attempt's exchange of tensors: chunks stream to reducers while their results stream back."""
+
+import asyncio
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+
+import torch
+
+from collabopt.codecs import codec_named
+from collabopt.codecs.base import Codec, PayloadError
+from collabopt.protocol.messages import Part
+from collabopt.protocol.records import Plan, Seat, digest_of
+from collabopt.protocol.spec import Chunk, Layout, divide
+from collabopt.swarm.environment import now
+from collabopt.swarm.history import Result
+from collabopt.swarm.link import Link, LocalLink, Payload, PeerError
+from collabopt.swarm.mesh import OPENING_BYTES, Mesh, Window
+from collabopt.swarm.network import PATIENCE
+from collabopt.swarm.replica import Contribution
+
+REDUCER_BYTES = 64 << 20
+"""What a reducer reads ahead from fast contributors, all told, while it waits for a slow one."""
+MIN_BURST_BYTES = 96 << 10
+"""A shorter burst says more about buffers than about the link."""
+
+codec_for = lru_cache(maxsize=32)(codec_named)
+
+
+def as_tensor(payload: Payload) -> torch.Tensor:
+    return torch.frombuffer(payload, dtype=torch.uint8) if payload else torch.empty(0, dtype=torch.uint8)
+
+
+def as_bytes(tensor: torch.Tensor) -> memoryview:
+    return tensor.numpy().data
+
+
+async def receive_chunk(link: Link, chunk: Chunk, patience: float) -> Payload:
+    """The next chunk from a peer, known to decode to finite values."""
+    codec = codec_for(chunk.codec)
+    payload = await link.receive_data(codec.max_bytes(chunk.numel), patience)
+    try:
+        codec.check(as_tensor(payload), chunk.numel)
+    except PayloadError as error:
+        raise PeerError(link.remote, f"sent {error}", bad_input=True) from None
+    return payload
+
+
+@dataclass
+class _Phase:
+    number: int
+    chunks: Sequence[Chunk]
+    results: list[Payload]
+    digests: list[bytes]
+
+
+class AllReduce:
+    """One member's part in one plan: any of contributor, reducer and listener."""
+
+    def __init__(
+        self, plan: Plan, layout: Layout, seat: Seat, mesh: Mesh, contribution: Contribution | None
+    ) -> None:
+        self.plan = plan
+        self.contribution = contribution
+        self.result: Result = []
+        self.digest: bytes | None = None
+        self.rates: dict[str, float] = {}
+        self._layout, self._seat, self._mesh = layout, seat, mesh
+
+    async def run(self) -> None:
+        """Fill in the result, or raise a group that holds a `PeerError`."""
+        digests: list[bytes] = []
+        for number, chunks in enumerate(self._layout.chunks):
+            if self.contribution is not None:
+                await self.contribution.begin(self.result)
+            phase = _Phase(number, chunks, [bytearray()] * len(chunks), [b""] * len(chunks))
+            await self._run_phase(phase)
+            self.result.append(phase.results)
+            digests += phase.digests
+        if self._seat.listens:
+            self.digest = digest_of(digests)
+
+    async def _run_phase(self, phase: _Phase) -> None:
+        runs = divide(phase.chunks, [seat.share for seat in self.plan.seats])
+        async with asyncio.TaskGroup() as group:
+            for seat, run in zip(self.plan.seats, runs, strict=True):
+                if run and seat.contact.id == self._seat.contact.id:
+                    near, far = LocalLink.pair(seat.contact.id)
+                    group.create_task(self._reduce(phase, run, far))
+                    if seat.listens:
+                        group.create_task(self._trade(phase, run, near, Window()))
+                elif run and self._seat.listens:
+                    group.create_task(self._trade_with(seat, phase, run))
+
+    # As a contributor or listener
+
+    async def _trade_with(self, reducer: Seat, phase: _Phase, run: range) -> None:
+        link, window = await self._mesh.outlet(reducer.contact)
+        link.idle = False
+        link.send(Part(plan=self.plan.id, phase=phase.number))
+        await self._trade(phase, run, link, window)
+        link.idle = True
+
+    async def _trade(self, phase: _Phase, run: range, link: Link, window: Window) -> None:
+        """Keep the window full of our chunks, and take in one result for each."""
+        unsent = deque(run)
+        window.open(link.round_trip)
+        for index in run:
+            while self.contribution is not None and unsent and window.has_room:
+                payload = as_bytes(self.contribution.encode(phase.chunks[unsent.popleft()]))
+                window.sent(len(payload))
+                link.send(payload)
+                # Encoding a whole window at once would hold back the other reducers' first chunks.
+                await asyncio.sleep(0)
+            # A reducer waits for its slowest contributor, and must be the one to give up first.
+            result = await receive_chunk(link, phase.chunks[index], 3 * PATIENCE)
+            if self.contribution is not None:
+                window.answered()
+            phase.results[index], phase.digests[index] = result, digest_of([result])
+
+    # As a reducer
+
+    async def _reduce(self, phase: _Phase, run: range, own_link: Link) -> None:
+        contributors = [seat for seat in self.plan.seats if seat.samples]
+        first = phase.chunks[run[0]]
+        ahead = REDUCER_BYTES // (len(contributors) * codec_for(first.codec).max_bytes(first.numel))
+        queues: dict[str, asyncio.Queue[Payload]] = {
+            seat.contact.id: asyncio.Queue(max(ahead, 2)) for seat in contributors
+        }
+        listeners: list[Link] = []
+        all_here = asyncio.Event()
+        expected = [seat for seat in self.plan.seats if seat.listens]
+
+        async def attend(peer: str) -> None:
+            own = peer == self._seat.contact.id
+            link = own_link if own else await self._mesh.inlet(peer, self.plan.id, phase.number)
+            listeners.append(link)
+            if len(listeners) == len(expected):
+                all_here.set()
+            if peer in queues:
+                await self._collect(phase, run, link, queues[peer], measure=not own)
+
+        async with asyncio.TaskGroup() as group:
+            for seat in expected:
+                group.create_task(attend(seat.contact.id))
+            await all_here.wait()
+            for index in run:
+                payloads = [await queues[seat.contact.id].get() for seat in contributors]
+                result = self._mean(phase.chunks[index], contributors, payloads)
+                for link in listeners:
+                    link.send(result)
+                await asyncio.sleep(0)
+        for link in listeners:
+            self._mesh.rest(link)
+
+    async def _collect(
+        self, phase: _Phase, run: range, link: Link, queue: asyncio.Queue[Payload], *, measure: bool
+    ) -> None:
+        """Read one contributor's chunks. Its opening burst waits for nobody, so it shows the link's speed."""
+        started, received = now(), 0
+        for index in run:
+            payload = await receive_chunk(link, phase.chunks[index], PATIENCE)
+            if measure and received < OPENING_BYTES:
+                received += len(payload)
+                if received >= MIN_BURST_BYTES:
+                    self.rates[link.remote] = received / max(now() - started, 1e-4)
+            await queue.put(payload)
+
+    def _mean(self, chunk: Chunk, contributors: Sequence[Seat], payloads: Sequence[Payload]) -> memoryview:
+        codec: Codec = codec_for(chunk.codec)
+        total = torch.zeros(chunk.numel, dtype=torch.float32, device="cpu")
+        for seat, payload in zip(contributors, payloads, strict=True):
+            codec.add_to(total, as_tensor(payload), seat.samples / self.plan.samples)
+        # Rounded weights can sum to just over one, which must not turn a contributor's huge value into inf.
+        result = codec.encode_result(total.nan_to_num_())
+        if codec.lossy and self.contribution is not None:
+            self.contribution.note_loss(chunk, total, result)
+        return as_bytes(result)

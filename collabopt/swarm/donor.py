@@ -1,0 +1,106 @@
+"""Serving our state and our log to a member that is behind."""
+
+import asyncio
+import weakref
+from collections.abc import Awaitable, Callable
+from contextlib import closing
+
+from collabopt.protocol.contact import Contact
+from collabopt.protocol.framing import MAX_MESSAGE_BYTES
+from collabopt.protocol.messages import Fetch, LogEnd, Logged, Manifest, Pin, Want
+from collabopt.swarm.history import History
+from collabopt.swarm.link import Link, PeerError
+from collabopt.swarm.network import PATIENCE, Network
+from collabopt.swarm.replica import Replica, Snapshot
+
+Courtesy = Callable[[], Awaitable[None]]
+
+
+class Donor:
+    def __init__(
+        self,
+        replica: Replica,
+        network: Network,
+        history: Callable[[], History | None],
+        courtesy: Callable[[], Courtesy],
+    ) -> None:
+        self._replica, self._network = replica, network
+        self._history, self._courtesy = history, courtesy
+        self._pinning = asyncio.Lock()
+        # Weak, so that the snapshot lives exactly as long as the streams that use it.
+        self._pinned: Callable[[], Snapshot | None] = lambda: None
+
+    async def serve(self, link: Link, request: Pin | Want | Fetch) -> None:
+        snapshot: Snapshot | None = None
+        give_way = self._courtesy()
+        while (history := self._history()) is not None:
+            match request:
+                case Fetch():
+                    await self._send_log(link, history, request)
+                case Pin():
+                    await give_way()
+                    snapshot = await self._pin()
+                    link.send(snapshot.manifest)
+                case Want(index=index) if snapshot is not None and index < len(snapshot.manifest.digests):
+                    await give_way()
+                    link.send(snapshot.chunk(index))
+                case _:
+                    raise PeerError(link.remote, "asked for a chunk that was not offered", bad_input=True)
+            await _drain(link)
+            request = await link.receive(Pin, Want, Fetch, limit=256, patience=2 * PATIENCE)
+
+    async def _pin(self) -> Snapshot:
+        """One copy serves every newcomer, for as long as the log can bring them up to date from it."""
+        async with self._pinning:
+            snapshot, history = self._pinned(), self._history()
+            if snapshot is None or history is None or history.after(snapshot.head) is None:
+                snapshot, _ = await self._network.env.offload(self.take_snapshot)
+                self._pinned = weakref.ref(snapshot)
+            return snapshot
+
+    def take_snapshot(self) -> tuple[Snapshot, Manifest]:
+        snapshot = self._replica.snapshot()
+        return snapshot, snapshot.manifest
+
+    @staticmethod
+    async def _send_log(link: Link, history: History, request: Fetch) -> None:
+        entries = history.after(request.after)
+        if entries is None:
+            link.send(LogEnd(outcome="forked" if history.excludes(request.after) else "trimmed"))
+            return
+        entries.reverse()
+        while entries:
+            entry = entries.pop()
+            link.send(Logged(plan=entry.plan, digest=entry.digest))
+            for phase in entry.result:
+                for payload in phase:
+                    link.send(payload)
+                    await _drain(link)
+        link.send(LogEnd(outcome="complete"))
+
+
+async def _drain(link: Link) -> None:
+    """A receiver that stops reading must not keep our snapshot or log entries alive."""
+    try:
+        async with asyncio.timeout(PATIENCE):
+            await link.drain()
+    except TimeoutError:
+        raise PeerError(link.remote, "stopped reading") from None
+
+
+async def bridge(link: Link, network: Network, donor: Contact) -> None:
+    """Carry a download between two members that can only dial out."""
+
+    async def carry(source: Link, sink: Link) -> None:
+        try:
+            while True:
+                sink.send(await source.next_frame(max_data=MAX_MESSAGE_BYTES))
+                await _drain(sink)
+        except PeerError:
+            source.close()
+            sink.close()
+
+    with closing(await network.open(donor)) as onward:
+        async with asyncio.TaskGroup() as group:
+            group.create_task(carry(link, onward))
+            group.create_task(carry(onward, link))

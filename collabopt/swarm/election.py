@@ -1,0 +1,184 @@
+"""Finding the run's coordinator, or becoming it.
+
+A peer without a coordinator asks the peers it knows. One that has a coordinator names it. One that is
+looking too makes a junior asker wait, and tells a senior one to go on. Seniority is a total order, so
+nobody waits in a circle, and the most senior peer is the only one to run out of peers to ask: it leads.
+"""
+
+import asyncio
+import logging
+from collections.abc import Iterable, Sequence
+from contextlib import closing
+from dataclasses import dataclass, field
+
+from collabopt.protocol.contact import Contact
+from collabopt.protocol.messages import Answer, Ask
+from collabopt.protocol.records import MAX_MEMBERS
+from collabopt.swarm.environment import now
+from collabopt.swarm.link import Link, PeerError
+from collabopt.swarm.network import PATIENCE, TICK, Network, OtherVersionError
+from collabopt.swarm.tasks import Signal
+
+log = logging.getLogger(__name__)
+
+NEWCOMER = MAX_MEMBERS
+"""The seniority of a peer that is on no roster."""
+SENIORS_AT_ONCE = 4
+MAX_LOST = 32
+
+
+@dataclass
+class Search:
+    """What one search for the coordinator found."""
+
+    coordinator: Contact | None = None
+    listed: list[Contact] = field(default_factory=list)
+    """The other peers in the directory, if it came to that."""
+    answered: list[Contact] = field(default_factory=list)
+    other_version: OtherVersionError | None = None
+
+
+@dataclass
+class Allegiance:
+    """The coordinator that this peer follows, or is."""
+
+    coordinator: Contact
+    link: Link
+    alone: bool = True
+    spec: bytes | None = None
+
+
+def _rank(ask: Ask) -> tuple[bool, bool, int, str]:
+    return ask.leading, not ask.contact.addresses, ask.seniority, ask.contact.id
+
+
+class Election:
+    def __init__(self, run_id: str, network: Network) -> None:
+        self._run_id, self._network = run_id, network
+        self.allegiance: Allegiance | None = None
+        self._own: Ask | None = None
+        self._seniors_seen: dict[str, Contact] = {}
+        self.lost: dict[str, tuple[Contact, float]] = {}
+        self._changed = Signal()
+        self.undialable = False
+        """Set once another peer has failed to dial our addresses."""
+
+    @property
+    def contact(self) -> Contact:
+        return Contact(id=self._network.me) if self.undialable else self._network.env.transport.contact
+
+    def follow(self, allegiance: Allegiance | None) -> None:
+        self.allegiance, self._own = allegiance, None
+        self._changed.notify()
+
+    def note_undialable(self) -> None:
+        if self.contact.addresses:
+            log.warning(
+                "Other peers cannot connect to %s, so this peer contributes over outbound connections only. "
+                "To accept connections, open that port or correct announce_maddrs.",
+                ", ".join(self.contact.addresses),
+            )
+            self.undialable = True
+
+    def remember(self, contact: Contact) -> None:
+        """Keep looking for a peer that has gone: it may be across a partition, with a history of its own."""
+        if contact.addresses and contact.id != self._network.me:
+            self.lost.pop(contact.id, None)
+            self.lost[contact.id] = contact, now()
+            if len(self.lost) > MAX_LOST:
+                del self.lost[next(iter(self.lost))]
+
+    # Answering
+
+    async def answer(self, link: Link, ask: Ask) -> None:
+        if ask.contact.id != link.remote:
+            raise PeerError(link.remote, "asked under another's name", bad_input=True)
+        dialable = True
+        if ask.leading and ask.contact.addresses:
+            dialable = await self._network.env.transport.dialable(ask.contact)
+            if dialable:
+                self.remember(ask.contact)
+        if (allegiance := await self._allegiance_for(ask)) is None:
+            link.send(Answer(coordinator=None))
+        else:
+            coordinator, alone, spec = allegiance.coordinator, allegiance.alone, allegiance.spec
+            link.send(Answer(coordinator=coordinator, alone=alone, spec=spec, asker_dialable=dialable))
+
+    async def _allegiance_for(self, ask: Ask) -> Allegiance | None:
+        doubted = self.allegiance
+        heard = doubted.link.bytes_received if doubted else 0
+        deadline = now() + PATIENCE / 2
+        while now() < deadline:
+            allegiance = self.allegiance
+            if allegiance is None:
+                if self._own is not None and _rank(ask) < _rank(self._own):
+                    self._seniors_seen[ask.contact.id] = ask.contact
+                    return None
+            elif allegiance.coordinator.id == self._network.me:
+                if not self._network.overslept():
+                    return allegiance
+            elif allegiance.coordinator.id not in (ask.lost, ask.contact.id) or (
+                allegiance is not doubted or allegiance.link.bytes_received > heard
+            ):
+                return allegiance
+            await self._changed.wait(TICK)
+        return None
+
+    # Asking
+
+    async def search(
+        self, roster: Sequence[Contact], lost: str | None, *, skip_lost: bool, thorough: bool
+    ) -> Search:
+        """Ask the roster, seniors first, and then if `thorough` the directory."""
+        ids = [contact.id for contact in roster]
+        seniority = ids.index(self._network.me) if self._network.me in ids else NEWCOMER
+        ask = self._own = Ask(contact=self.contact, seniority=seniority, lost=lost, leading=False)
+        self._seniors_seen = {}
+        self._changed.notify()
+        search = Search()
+        asked = {self._network.me, lost} if skip_lost else {self._network.me}
+
+        def unasked(contacts: Iterable[Contact]) -> list[Contact]:
+            fresh = [contact for contact in contacts if contact.id not in asked and contact.addresses]
+            asked.update(contact.id for contact in fresh)
+            return fresh
+
+        await self._canvass(search, ask, unasked(roster[:seniority]), SENIORS_AT_ONCE)
+        await self._canvass(search, ask, unasked(roster), MAX_MEMBERS)
+        if thorough and search.coordinator is None:
+            listed = await self._network.env.directory.lookup(self._run_id)
+            search.listed = [contact for contact in listed if contact.id != self._network.me]
+            await self._canvass(search, ask, unasked(search.listed), MAX_MEMBERS)
+        while self._seniors_seen and search.coordinator is None:
+            seniors, self._seniors_seen = list(self._seniors_seen.values()), {}
+            await self._canvass(search, ask, seniors, MAX_MEMBERS)
+        return search
+
+    async def _canvass(self, search: Search, ask: Ask, contacts: Sequence[Contact], at_once: int) -> None:
+        """Ask until one names a coordinator, so that dead peers cost nothing while a live one is there."""
+        if search.coordinator is not None:
+            return
+        turns = asyncio.Semaphore(at_once)
+
+        async def ask_one(contact: Contact) -> None:
+            try:
+                async with turns:
+                    answer = await self.ask(contact, ask)
+            except OtherVersionError as error:
+                search.other_version = error
+            except PeerError as error:
+                log.debug("No answer from %s", error)
+            else:
+                search.answered.append(contact)
+                if answer.coordinator is not None and answer.coordinator.id != self._network.me:
+                    search.coordinator = answer.coordinator
+                    for task in tasks:
+                        task.cancel()
+
+        async with asyncio.TaskGroup() as group:
+            tasks = [group.create_task(ask_one(contact)) for contact in contacts]
+
+    async def ask(self, contact: Contact, ask: Ask) -> Answer:
+        with closing(await self._network.open(contact)) as link:
+            link.send(ask)
+            return await link.receive(Answer, limit=16 << 10, patience=PATIENCE)

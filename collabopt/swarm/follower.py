@@ -1,0 +1,275 @@
+"""A trainer's place in history, and how it gets to the run's when the two differ."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+
+from collabopt.errors import NetworkError, RunNotFoundError
+from collabopt.protocol.contact import Contact
+from collabopt.protocol.messages import Fetch, LogEnd, Logged, Progress, Standing, Sync
+from collabopt.protocol.records import Head, best_history
+from collabopt.swarm.allreduce import receive_chunk
+from collabopt.swarm.download import Download, Opener
+from collabopt.swarm.environment import Environment, now
+from collabopt.swarm.history import Cost, Entry, History, result_digest
+from collabopt.swarm.link import Link, PeerError
+from collabopt.swarm.network import PATIENCE, TICK
+from collabopt.swarm.replica import Contribution, Replica, Snapshot
+from collabopt.swarm.tasks import Signal
+
+log = logging.getLogger(__name__)
+
+MAX_AHEAD = 8
+MAX_OUTRUN_DOWNLOADS = 3
+OUTBOUND_HOLDER_SECONDS = 15.0
+"""Peers that only dial out find a new coordinator by themselves, within this time."""
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """Our contribution to a plan whose result we hold, in case its commit reaches us by another way."""
+
+    plan_id: bytes
+    contribution: Contribution | None
+
+
+class Follower:
+    def __init__(
+        self,
+        run_id: str,
+        replica: Replica,
+        env: Environment,
+        *,
+        may_found: bool,
+        open_link: Opener,
+        on_change: Callable[[bool], None],
+    ) -> None:
+        """`on_change` hears of every change to `progress`, and whether the head has moved."""
+        self.replica = replica
+        self.history = History(replica.applied)
+        self.standing: Standing = "founding" if may_found else "joining"
+        self.prepared: Prepared | None = None
+        self._run_id, self._env, self._open, self._on_change = run_id, env, open_link, on_change
+        self._target: Sync | None = None
+        self._level_from: Sequence[Contact] = ()
+        self._ahead: dict[bytes, Entry] = {}
+        self._download = Download(replica, open_link)
+        self._downloads = self._tries = 0
+        self._changed = Signal()
+
+    @property
+    def head(self) -> Head:
+        return self.history.head
+
+    @property
+    def has_history(self) -> bool:
+        return self.standing not in ("founding", "joining")
+
+    def progress(self, commits_seen: int) -> Progress:
+        if self.standing == "idle" and self.replica.wanted:
+            self.standing = "holding"
+        work = self.replica.work()._asdict()
+        return Progress(commits_seen=commits_seen, head=self.head, standing=self.standing, **work)
+
+    # News from the coordinator
+
+    def aim_at(self, target: Sync | None) -> None:
+        self._target = target
+        if target and self.has_history and target.head == self.head:
+            self._arrive()
+        self._changed.notify()
+
+    def level_with(self, donors: Sequence[Contact]) -> None:
+        self._level_from = donors
+        self._changed.notify()
+
+    def committed(self, entry: Entry) -> None:
+        """A round that we took part in. If we are still replaying, it waits for the commits before it."""
+        if entry.plan.parent == self.head:
+            self._target = None
+            self._advance(entry)
+            self._arrive()
+        elif self.standing == "replaying" and len(self._ahead) < MAX_AHEAD:
+            self._ahead[entry.plan.parent.id] = entry
+
+    def trim_log(self) -> None:
+        if not self._level_from:
+            self.history.trim(self.replica.applied.epoch)
+
+    # Moving the head
+
+    def _advance(self, entry: Entry | None) -> None:
+        while entry is not None and self.standing != "idle":
+            prepared, self.prepared = self.prepared, None
+            ours = prepared.contribution if prepared and prepared.plan_id == entry.plan.id else None
+            if self.replica.commit(entry, ours):
+                self.history.append(entry)
+            else:
+                log.info("step() is not being called, so this peer stops following the run until it is")
+                self.history, self.standing = History(self.replica.rewind()), "idle"
+            entry = self._ahead.pop(self.head.id, None)
+        self._ahead = {key: late for key, late in self._ahead.items() if late.head.epoch > self.head.epoch}
+        self._on_change(True)
+
+    def adopt(self, snapshot: Snapshot) -> None:
+        self.replica.load(snapshot)
+        self.history, self.standing = History(snapshot.head), "holding"
+        self.prepared, self._ahead, self._level_from = None, {}, ()
+        self._on_change(True)
+        self._changed.notify()
+
+    def _arrive(self) -> None:
+        if self.standing != "idle":
+            self._stand("holding")
+            self._downloads = self._tries = 0
+            self.replica.arrived()
+
+    def _stand(self, standing: Standing) -> None:
+        if standing != self.standing:
+            self.standing = standing
+            self._on_change(False)
+
+    # Catching up
+
+    def _is_behind(self) -> bool:
+        target = self._target
+        if target is None or self.standing == "idle":
+            return False
+        if not self.has_history:
+            return True
+        return target.head is not None and best_history([self.head, target.head]) != self.head
+
+    async def keep_up(self) -> None:
+        while True:
+            await self._changed.until(lambda: self._is_behind() or self._level_from)
+            try:
+                if self._target is not None and self._is_behind():
+                    await self._catch_up(self._target)
+                else:
+                    await self._level()
+            except PeerError as error:
+                log.info("Could not catch up from %s", error)
+                self.replica.waiting_for(f"a peer to give the run's state ({error})")
+                self._tries += 1
+                await asyncio.sleep(min(0.05 * self._tries, 2 * TICK))
+
+    async def _catch_up(self, target: Sync) -> None:
+        if target.head is None:
+            await self._await_holder(target)
+        elif target.head == self.head:
+            self._stand("holding")
+            if not target.donors:
+                await self._announce_founding()
+            self._arrive()
+        elif not target.donors:
+            await self._changed.until(lambda: self._target is not target)
+        else:
+            turn = self._tries % len(target.donors)
+            donors = target.donors[turn:] + target.donors[:turn]
+            if not self.has_history or await self._replay(donors[0]) != "complete":
+                await self._reload(donors)
+
+    async def _announce_founding(self) -> None:
+        log.warning(
+            "No peer holds run %r, so this peer founds it. %s", self._run_id, await self._other_runs()
+        )
+
+    async def _await_holder(self, target: Sync) -> None:
+        me = self._env.transport.contact.id
+        listed = await self._env.directory.lookup(self._run_id)
+        outbound = any(contact.id != me and not contact.addresses for contact in listed)
+        wait = OUTBOUND_HOLDER_SECONDS if outbound else TICK
+        if await self._changed.until(lambda: self._target is not target, wait) or self.standing != "joining":
+            return
+        raise RunNotFoundError(
+            f"No peer holds run {self._run_id!r}, and join_only forbids founding it. "
+            f"{await self._other_runs()}\nCheck run_id and initial_peers, or start the run's first peer."
+        )
+
+    async def _other_runs(self) -> str:
+        runs = sorted(run for run in await self._env.directory.runs() if run != self._run_id)
+        return f"The runs here are: {', '.join(map(repr, runs[:20]))}." if runs else "No other run is here."
+
+    async def _replay(self, donor: Contact) -> str:
+        """Apply the commits that follow ours in the donor's log, and say how that log ended."""
+        began = self.head
+        with closing(await self._open(donor)) as link:
+            link.send(Fetch(after=began))
+            while isinstance(message := await link.receive(Logged, LogEnd, patience=PATIENCE), Logged):
+                if self.standing == "holding" and self._is_behind():
+                    self._stand("replaying")
+                if message.plan.parent != self.head or self.standing == "idle":
+                    return "complete"  # we hold this one already, from a round that we listened to
+                entry = await self._receive_entry(link, message)
+                if entry.plan.parent == self.head:
+                    self._advance(entry)
+                    self.replica.waiting_for(f"the latest commits (at epoch {self.head.epoch})")
+        if not self._is_behind():
+            if self._target is not None:
+                self._arrive()
+            return "complete"
+        if self.head == began and message.outcome == "complete":
+            raise PeerError(donor.id, "has yet to receive the commit that we were told of")
+        if message.outcome == "forked" and self.head.samples:
+            log.warning(
+                "Run %r has split, and the other history holds more samples. This peer leaves its own at "
+                "epoch %d, discarding the rounds committed since the split, and loads the other.",
+                self._run_id,
+                self.head.epoch,
+            )
+        return message.outcome
+
+    async def _receive_entry(self, link: Link, logged: Logged) -> Entry:
+        started, before, spec = now(), link.bytes_received, self.replica.spec
+        if len(logged.plan.hyperparameters) not in (0, spec.hyperparameters):
+            raise PeerError(link.remote, "sent a plan for another optimizer", bad_input=True)
+        result = [
+            [await receive_chunk(link, chunk, PATIENCE) for chunk in chunks]
+            for chunks in spec.layout_after(logged.plan.parent.epoch).chunks
+        ]
+        if await self._env.offload(lambda: result_digest(result)) != logged.digest:
+            raise PeerError(link.remote, "sent a result that fails its digest", bad_input=True)
+        return Entry(
+            logged.plan, logged.digest, result, Cost(now() - started, 0, link.bytes_received - before)
+        )
+
+    async def _reload(self, donors: Sequence[Contact]) -> None:
+        if self._downloads >= MAX_OUTRUN_DOWNLOADS:
+            raise NetworkError(
+                f"This link is too slow for run {self._run_id!r}: {self._downloads} times, the swarm moved "
+                "on further during the download than its log of commits reaches.\n"
+                "Use a faster link, or ask for a larger target_batch_size or a smaller codec."
+            )
+        if self.standing == "replaying":
+            self._stand("holding")
+        self.replica.waiting_for("the run's state")
+        snapshot = await self._download.run(donors)
+        if not self.has_history or self._is_behind():
+            target = self._target
+            outrun = (
+                target is not None and target.head is not None and target.head.epoch > snapshot.head.epoch
+            )
+            self._downloads = self._downloads + 1 if outrun else 0
+            log.info("Loaded the state of run %r at epoch %d", self._run_id, snapshot.head.epoch)
+            self.adopt(snapshot)
+
+    async def _level(self) -> None:
+        """Swap our state for the donors' at the same commit, without leaving the rounds."""
+        donors = self._level_from
+        try:
+            download = Download(self.replica, self._open)
+            own = await self._env.offload(self.replica.snapshot)
+            await self._env.offload(lambda: own.manifest)
+            download.seed(own)
+            snapshot = await download.run(donors)
+            deadline = now() + PATIENCE
+            while self.head.epoch < snapshot.head.epoch and now() < deadline and not self._is_behind():
+                await self._changed.wait(TICK)
+            if (since := self.history.after(snapshot.head)) is not None:
+                log.info("Evening out this replica's rounding drift at epoch %d", snapshot.head.epoch)
+                self.replica.level(snapshot, since)
+        finally:
+            self._level_from = ()
+            self.replica.waiting_for(None)

@@ -1,0 +1,93 @@
+"""The recent commits that a member can hand to one who missed them."""
+
+from collections import OrderedDict, deque
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import islice
+
+from collabopt.protocol.records import Head, Plan, digest_of
+from collabopt.swarm.link import Payload
+
+Result = list[list[Payload]]
+"""A round's encoded mean: for each phase, the bytes of each chunk."""
+
+SPARE_BYTES = 32 << 20
+"""Kept when nobody is known to need it."""
+CATCH_UP_BYTES, CATCH_UP_COMMITS = 512 << 20, 16
+"""Kept while someone catches up: whichever is more."""
+MAX_COMMITS = 8192
+_OVERHEAD_PER_SEAT = 1024
+
+
+def result_digest(result: Result) -> bytes:
+    return digest_of(digest_of([payload]) for phase in result for payload in phase)
+
+
+@dataclass(frozen=True)
+class Cost:
+    """What a round took on this peer."""
+
+    seconds: float = 0.0
+    bytes_sent: int = 0
+    bytes_received: int = 0
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A commit with its result."""
+
+    plan: Plan
+    digest: bytes
+    result: Result
+    cost: Cost
+
+    @cached_property
+    def head(self) -> Head:
+        return self.plan.head_after(self.digest)
+
+    @cached_property
+    def size(self) -> int:
+        payloads = sum(len(payload) for phase in self.result for payload in phase)
+        return payloads + _OVERHEAD_PER_SEAT * len(self.plan.seats)
+
+
+class History:
+    """One line of commits that ends at `head`. Results are kept for the last few, ids for many more."""
+
+    def __init__(self, head: Head) -> None:
+        self.head = head
+        self._entries: deque[Entry] = deque()
+        self._ids = OrderedDict({head.epoch: head.id})
+        self._size = 0
+
+    def append(self, entry: Entry) -> None:
+        assert entry.plan.parent == self.head
+        self.head = entry.head
+        self._entries.append(entry)
+        self._size += entry.size
+        self._ids[entry.head.epoch] = entry.head.id
+        if len(self._ids) > MAX_COMMITS:
+            self._ids.popitem(last=False)
+        while len(self._entries) > MAX_COMMITS or (
+            self._size > CATCH_UP_BYTES and len(self._entries) > CATCH_UP_COMMITS
+        ):
+            self._drop_oldest()
+
+    def trim(self, applied_epoch: int) -> None:
+        """Free what nobody needs. Commits that our own model has yet to apply go with its snapshots."""
+        while self._size > SPARE_BYTES and self._entries[0].head.epoch <= applied_epoch:
+            self._drop_oldest()
+
+    def _drop_oldest(self) -> None:
+        self._size -= self._entries.popleft().size
+
+    def after(self, head: Head) -> list[Entry] | None:
+        """The commits from `head` to ours, or `None` if they are not all here."""
+        missed = self.head.epoch - head.epoch
+        if self._ids.get(head.epoch) != head.id or missed > len(self._entries):
+            return None
+        return list(islice(reversed(self._entries), missed))[::-1]
+
+    def excludes(self, head: Head) -> bool:
+        """Whether `head` is known not to be an ancestor of ours."""
+        return head.epoch > self.head.epoch or self._ids.get(head.epoch, head.id) != head.id

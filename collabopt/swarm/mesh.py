@@ -1,0 +1,140 @@
+"""The data links between members and reducers.
+
+They outlive a round, so the next one pays for no handshake and no slow start. A failed attempt closes
+them all, so no byte of it can be mistaken for part of another.
+"""
+
+from collections import deque
+from collections.abc import Collection
+
+from collabopt.protocol.contact import Contact
+from collabopt.protocol.messages import Part
+from collabopt.swarm.environment import now
+from collabopt.swarm.link import Link, PeerError
+from collabopt.swarm.network import PATIENCE, Network
+from collabopt.swarm.tasks import Signal
+
+OPENING_BYTES = 512 << 10
+MAX_WINDOW_BYTES = 16 << 20
+MIN_WINDOW_CHUNKS = 3
+
+
+class Window:
+    """Bounds the bytes sent to a reducer and not yet answered.
+
+    Too many, and results queue behind contributions until the round's end. Too few, and a long link
+    runs dry. So the window is a fixed part plus a few round trips at the rate seen on the link.
+    """
+
+    def __init__(self) -> None:
+        self._rate = 0.0
+        self._round_trip = float("inf")
+        self._flight: deque[tuple[int, float]] = deque()
+        self._in_flight = self._answered = 0
+        self._opened = 0.0
+
+    def open(self, round_trip: float) -> None:
+        self._round_trip = min(self._round_trip, round_trip)
+        self._opened, self._answered = now(), 0
+
+    @property
+    def size(self) -> float:
+        return min(OPENING_BYTES + 3 * self._rate * self._round_trip, MAX_WINDOW_BYTES)
+
+    @property
+    def has_room(self) -> bool:
+        return len(self._flight) < MIN_WINDOW_CHUNKS or self._in_flight < self.size
+
+    def sent(self, size: int) -> None:
+        self._flight.append((size, now()))
+        self._in_flight += size
+
+    def answered(self) -> None:
+        size, sent_at = self._flight.popleft()
+        self._in_flight -= size
+        self._answered += size
+        self._round_trip = min(self._round_trip, now() - sent_at)
+        # The first answers say little, so an earlier round's rate fades instead of being replaced.
+        self._rate = max(self._answered / max(now() - self._opened, 1e-3), 0.9 * self._rate)
+
+
+class Mesh:
+    def __init__(self, network: Network) -> None:
+        self._network = network
+        self._outlets: dict[str, tuple[Link, Window]] = {}
+        self._inlets: dict[Link, Part | None] = {}
+        """Each incoming link, with the part that it offers or is in the middle of."""
+        self._changed = Signal()
+        self._closed_traffic = 0, 0
+
+    async def outlet(self, reducer: Contact) -> tuple[Link, Window]:
+        if reducer.id not in self._outlets:
+            self._outlets[reducer.id] = await self._network.open(reducer), Window()
+        return self._outlets[reducer.id]
+
+    async def serve(self, link: Link, part: Part) -> None:
+        """Hold an incoming link ready for reducers, one part after another."""
+        # A member has one link to us. It may be the older of two, if an abandoned one's bytes were slow.
+        for abandoned in [other for other in self._inlets if other.remote == link.remote][:-1]:
+            self._close(abandoned)
+        try:
+            while True:
+                self._inlets[link], link.idle = part, False
+                self._changed.notify()
+                await self._changed.until(lambda: self._inlets.get(link) is None)
+                if link not in self._inlets:
+                    return
+                link.idle = True
+                part = await link.receive(Part, limit=256)
+        finally:
+            self._close(link)
+
+    async def inlet(self, peer: str, plan_id: bytes, phase: int) -> Link:
+        """The link on which `peer` has begun this phase of this plan."""
+        wanted = Part(plan=plan_id, phase=phase)
+
+        def offered() -> Link | None:
+            return next((k for k, part in self._inlets.items() if k.remote == peer and part == wanted), None)
+
+        # A later phase begins only when the member has the whole of the one before.
+        await self._changed.until(offered, at_most=PATIENCE * (10 if phase else 1))
+        if (link := offered()) is None:
+            raise PeerError(peer, "never began its part")
+        return link
+
+    def rest(self, link: Link) -> None:
+        if link in self._inlets:
+            self._inlets[link] = None
+            self._changed.notify()
+
+    def traffic(self) -> tuple[int, int]:
+        """Bytes sent and received so far."""
+        links = self._links()
+        sent, received = self._closed_traffic
+        return sent + sum(k.bytes_sent for k in links), received + sum(k.bytes_received for k in links)
+
+    def forget(self, peers: Collection[str]) -> None:
+        for link in self._links():
+            if link.remote in peers:
+                self._close(link)
+
+    def reset(self, plan_id: bytes | None) -> None:
+        """Close our own links, and those that came for this plan. Others may carry the next plan already."""
+        for link in self._links():
+            if link not in self._inlets or ((part := self._inlets[link]) and part.plan == plan_id):
+                self._close(link)
+
+    def _links(self) -> list[Link]:
+        return [*(link for link, _ in self._outlets.values()), *self._inlets]
+
+    def _close(self, link: Link) -> None:
+        if link in self._inlets:
+            del self._inlets[link]
+        elif self._outlets.get(link.remote, (None,))[0] is link:
+            del self._outlets[link.remote]
+        else:
+            return
+        sent, received = self._closed_traffic
+        self._closed_traffic = sent + link.bytes_sent, received + link.bytes_received
+        link.close()
+        self._changed.notify()

@@ -1,0 +1,154 @@
+"""A member's links to other peers, and the one failure detector that watches them all.
+
+A peer is alive while any bytes come from it. Heartbeats share a connection with tensors and may queue
+behind them for seconds, but then the tensors are arriving. Silence is counted in ticks of our own loop,
+so time that this process spent frozen is never held against another.
+"""
+
+import asyncio
+import logging
+from collections import Counter
+from collections.abc import Awaitable, Callable
+from contextlib import closing
+from dataclasses import dataclass
+
+from collabopt.net.interfaces import Stream
+from collabopt.protocol.contact import Contact
+from collabopt.protocol.framing import ProtocolError, VersionError, protocol_name
+from collabopt.swarm.environment import Environment, now
+from collabopt.swarm.link import Link, PeerError, WireLink, short
+from collabopt.swarm.tasks import Tasks
+
+log = logging.getLogger(__name__)
+
+TICK = 0.5
+SILENCE = 5.0
+"""Seconds without a byte after which a peer counts as gone."""
+PATIENCE = 60.0
+"""Seconds for which heartbeats excuse a peer from sending what it owes."""
+MAX_STREAMS_PER_PEER = 64
+MAX_STREAMS = 4096
+
+
+class OtherVersionError(PeerError):
+    """The peer is alive, and speaks another version of the wire format."""
+
+
+@dataclass
+class _Watch:
+    sent: int = 0
+    received: int = 0
+    peer_quiet: float = 0.0
+    link_quiet: float = 0.0
+
+
+class Network:
+    """Opens and accepts the links of one run."""
+
+    def __init__(self, run_id: str, env: Environment, tasks: Tasks, on_waking: Callable[[], None]) -> None:
+        self.env = env
+        self.me = env.transport.contact.id
+        self._protocol = protocol_name(run_id)
+        self._tasks = tasks
+        self._on_waking = on_waking
+        self._links: dict[WireLink, _Watch] = {}
+        self._incoming: Counter[str] = Counter()
+        self._last_tick = now(), env.wall_clock()
+
+    async def open(self, contact: Contact) -> Link:
+        try:
+            async with asyncio.timeout(SILENCE):
+                stream = await self.env.transport.open(contact, self._protocol)
+        except ConnectionError as error:
+            raise PeerError(contact.id, str(error)) from None
+        except TimeoutError:
+            self._tasks.spawn(self.env.transport.disconnect(contact.id))
+            raise PeerError(contact.id, "no answer", silent=True) from None
+        link = self._watch(stream)
+        try:
+            started = now()
+            await self._greet(link)
+        except BaseException:
+            link.close()
+            raise
+        link.round_trip = now() - started
+        return link
+
+    async def listen(self, serve: Callable[[Link], Awaitable[None]]) -> Callable[[], Awaitable[None]]:
+        """Run `serve` on each incoming link, and close the link afterwards."""
+
+        def accept(stream: Stream) -> None:
+            if self._incoming[stream.remote] >= MAX_STREAMS_PER_PEER or len(self._links) >= MAX_STREAMS:
+                stream.close()
+                return
+            link = self._watch(stream)
+            self._incoming[link.remote] += 1
+            self._tasks.spawn(self._serve(link, serve)).add_done_callback(lambda _: self._ended(link))
+
+        return await self.env.transport.listen(self._protocol, accept)
+
+    def _ended(self, link: Link) -> None:
+        link.close()
+        self._incoming -= Counter([link.remote])
+
+    async def _serve(self, link: WireLink, serve: Callable[[Link], Awaitable[None]]) -> None:
+        try:
+            with closing(link):
+                await self._greet(link)
+                await serve(link)
+        except PeerError as error:
+            log.log(logging.INFO if error.bad_input else logging.DEBUG, "Closed a stream from %s", error)
+        except Exception:
+            # Whatever a stranger's bytes set off, they must not end this member.
+            log.exception("Closed a stream from %s after an unexpected error", short(link.remote))
+
+    @staticmethod
+    async def _greet(link: WireLink) -> None:
+        try:
+            await link.greet()
+        except VersionError as error:
+            raise OtherVersionError(link.remote, f"it speaks {error}", bad_input=True) from None
+        except ProtocolError as error:
+            raise PeerError(link.remote, f"sent {error}", bad_input=True) from None
+
+    def _watch(self, stream: Stream) -> WireLink:
+        link = WireLink(stream)
+        self._links[link] = _Watch()
+        return link
+
+    def overslept(self) -> bool:
+        """Whether this process has been stopped for so long that others may have gone on without it."""
+        monotonic, wall = self._last_tick
+        return max(now() - monotonic, self.env.wall_clock() - wall) > SILENCE - 2 * TICK
+
+    async def keep_watch(self) -> None:
+        try:
+            while True:
+                await asyncio.sleep(TICK)
+                if self.overslept():
+                    self._on_waking()
+                self._last_tick = now(), self.env.wall_clock()
+                self._tick()
+        finally:
+            for link in self._links:
+                link.close()
+
+    def _tick(self) -> None:
+        self._links = {link: watch for link, watch in self._links.items() if not link.closed}
+        heard = {link.remote for link, watch in self._links.items() if link.bytes_received > watch.received}
+        for link, watch in self._links.items():
+            if link.bytes_sent == watch.sent and not link.idle:
+                link.ping()
+            waiting = link.reading and not link.idle
+            watch.peer_quiet = watch.peer_quiet + TICK if waiting and link.remote not in heard else 0.0
+            stalled = waiting and link.bytes_received == watch.received
+            watch.link_quiet = watch.link_quiet + TICK if stalled else 0.0
+            # A ping is not counted as traffic, or the next tick would skip its own.
+            watch.sent, watch.received, link.frames_this_tick = link.bytes_sent, link.bytes_received, 0
+            if link.patience is not None:
+                link.patience -= TICK
+            if watch.peer_quiet >= SILENCE:
+                link.give_up(f"silent for {SILENCE:.0f} s", silent=True)
+                self._tasks.spawn(self.env.transport.disconnect(link.remote))
+            elif watch.link_quiet >= PATIENCE or (link.patience is not None and link.patience <= 0):
+                link.give_up("alive, but not sending what it owes", silent=False)

@@ -1,0 +1,122 @@
+"""The coordinator's arithmetic: who reduces how much, and how long to wait. All pure."""
+
+from collections import defaultdict, deque
+from collections.abc import Mapping, Sequence
+from statistics import median, median_high
+from typing import NamedTuple
+
+MAX_REDUCERS = 32
+"""Bounds the streams that a member opens in one round."""
+SHARE_PARTS = 1 << 16
+ALIKE = 1.6
+"""Links within this factor of the median count as equal: a burst measures no finer than that."""
+STALE_ROUNDS = 32
+
+
+class Bandwidth(NamedTuple):
+    up: float
+    down: float
+
+
+class Party(NamedTuple):
+    """A member of the round being planned."""
+
+    bandwidth: Bandwidth
+    contributes: bool
+    listens: bool
+    may_reduce: bool
+
+
+def shares(parties: Sequence[Party]) -> list[int]:
+    """Shares that end the round soonest.
+
+    With the vector's size as 1, a party with share f sends its contribution less f, and f to every other
+    listener; it receives the result less f, and f from every other contributor. So a duration sets the
+    most that each party can take, and we look for the shortest at which those add up to 1.
+    """
+    listeners, contributors = sum(p.listens for p in parties), sum(p.contributes for p in parties)
+    eligible = sorted(
+        (index for index, party in enumerate(parties) if party.may_reduce),
+        key=lambda index: -min(parties[index].bandwidth),
+    )[:MAX_REDUCERS]
+
+    def most(party: Party, seconds: float) -> float:
+        own = party.contributes + party.listens
+        limits = [
+            (seconds * rate - base) / slope
+            for rate, base, slope in (
+                (party.bandwidth.up, party.contributes, listeners - own),
+                (party.bandwidth.down, party.listens, contributors - own),
+            )
+            if slope > 0
+        ]
+        return max(min([1.0, *limits]), 0.0)
+
+    low = max(max(p.contributes / p.bandwidth.up, p.listens / p.bandwidth.down) for p in parties)
+    high = (len(parties) + 1) / min(min(party.bandwidth) for party in parties)
+    for _ in range(24):
+        middle = (low * high) ** 0.5
+        if sum(most(parties[index], middle) for index in eligible) >= 1:
+            high = middle
+        else:
+            low = middle
+    fractions = {index: most(parties[index], high) for index in eligible}
+    total = sum(fractions.values())
+    return [round(SHARE_PARTS * fractions.get(index, 0.0) / total) for index in range(len(parties))]
+
+
+class Speeds:
+    """Each member's bandwidth, from the opening bursts of the last three rounds that measured it."""
+
+    def __init__(self) -> None:
+        self._up: dict[str, deque[tuple[int, float]]] = {}
+        self._down: dict[str, deque[tuple[int, float]]] = {}
+        self._round = 0
+
+    def record(self, rates: Mapping[str, Mapping[str, float]]) -> None:
+        """Take one round's bytes a second, by reducer and then by contributor."""
+        self._round += 1
+        up: defaultdict[str, float] = defaultdict(float)
+        down: defaultdict[str, float] = defaultdict(float)
+        for reducer, flows in rates.items():
+            for contributor, rate in flows.items():
+                up[contributor] += rate
+                down[reducer] += rate
+        for peer, rate in up.items():
+            # A link that has changed one way has probably changed the other way too.
+            if peer in self._up and peer not in down and rate > 2 * self._rate(self._up, peer):
+                self._down.pop(peer, None)
+        for table, measured in ((self._up, up), (self._down, down)):
+            for peer, rate in measured.items():
+                table.setdefault(peer, deque(maxlen=3)).append((self._round, rate))
+            # Only a reducer's downlink is measured, so one that lost its share gets another try.
+            for peer in [peer for peer, seen in table.items() if self._round - seen[-1][0] > STALE_ROUNDS]:
+                del table[peer]
+
+    @staticmethod
+    def _rate(table: Mapping[str, deque[tuple[int, float]]], peer: str) -> float:
+        return median_high(rate for _, rate in table[peer]) if peer in table else 0.0
+
+    def estimates(self, peers: Sequence[str]) -> list[Bandwidth]:
+        """A direction that was not measured is taken to be as fast as the other, or else as typical."""
+        raw = [(self._rate(self._up, peer), self._rate(self._down, peer)) for peer in peers]
+        raw = [(up or down, down or up) for up, down in raw]
+        typical = median([rate for pair in raw for rate in pair if rate] or [1.0])
+
+        def settled(rate: float) -> float:
+            return typical if not rate or 1 / ALIKE < rate / typical < ALIKE else rate
+
+        return [Bandwidth(settled(up), settled(down)) for up, down in raw]
+
+
+def grace(batches: Sequence[tuple[int, float]], round_seconds: float) -> float:
+    """How long a called round waits for batches under way, given each member's samples and batch time.
+
+    Long enough for the members that do most of the work, and otherwise a twentieth of a round.
+    """
+    remaining = sum(samples for samples, _ in batches) / 2
+    for samples, seconds in sorted(batches, key=lambda batch: batch[1]):
+        remaining -= samples
+        if remaining <= 0:
+            return max(1.5 * seconds, round_seconds / 20)
+    return 0.0

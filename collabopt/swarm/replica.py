@@ -1,0 +1,146 @@
+"""What a member needs from the model that it keeps in step. Called on the event loop unless noted."""
+
+from bisect import bisect_right
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate
+from typing import NamedTuple, Protocol
+
+import torch
+
+from collabopt.protocol.messages import Audit, Manifest, Tally
+from collabopt.protocol.records import Head, digest_of
+from collabopt.protocol.spec import Chunk, RunSpec
+from collabopt.swarm.history import Entry, Result
+
+SNAPSHOT_CHUNK = 1 << 19
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """A replica's whole state at one commit: a header, and bytes that the header describes."""
+
+    head: Head
+    header: bytes
+    parts: Sequence[memoryview]
+
+    @cached_property
+    def _offsets(self) -> list[int]:
+        return [0, *accumulate(len(part) for part in self.parts)]
+
+    def chunk(self, index: int) -> bytes:
+        start, stop = index * SNAPSHOT_CHUNK, min((index + 1) * SNAPSHOT_CHUNK, self._offsets[-1])
+        pieces, part = [], bisect_right(self._offsets, start) - 1
+        while self._offsets[part] < stop:
+            offset = self._offsets[part]
+            pieces.append(self.parts[part][max(start - offset, 0) : stop - offset])
+            part += 1
+        return b"".join(pieces)
+
+    @cached_property
+    def manifest(self) -> Manifest:
+        """Hashes every byte: take it off the loop."""
+        count = -(-self._offsets[-1] // SNAPSHOT_CHUNK)
+        digests = tuple(digest_of([self.chunk(index)]) for index in range(count))
+        return Manifest(head=self.head, header=self.header, digests=digests)
+
+
+class Contribution(Protocol):
+    """One attempt's view of what a replica has sealed. Making it changes nothing in the replica."""
+
+    async def begin(self, earlier: Result) -> None:
+        """Prepare the phase that follows those results."""
+
+    def encode(self, chunk: Chunk) -> torch.Tensor:
+        """One chunk of the current phase, as host bytes that nothing will change."""
+
+    def note_loss(self, chunk: Chunk, mean: torch.Tensor, payload: torch.Tensor) -> None:
+        """This peer reduced the chunk to `mean`, and sent out the lossy `payload` in its place."""
+
+
+class Offer(NamedTuple):
+    samples: int
+    hyperparameters: tuple[float, ...]
+    contribution: Callable[[float], Contribution]
+    """Takes this peer's fraction of the plan's samples."""
+
+
+class Work(NamedTuple):
+    """What a replica holds for the next round."""
+
+    samples: int
+    due: bool
+    batch_samples: int
+    batch_seconds: float
+    audit: Audit | None
+
+
+class Replica(Protocol):
+    """The model's side of a member. Its weights may lag the member's history, and never lead it."""
+
+    @property
+    def spec(self) -> RunSpec: ...
+
+    @property
+    def min_peers(self) -> int: ...
+
+    @property
+    def applied(self) -> Head:
+        """The commit that the weights are at."""
+
+    @property
+    def wanted(self) -> bool:
+        """False from a `rewind` until the trainer comes back."""
+
+    def attach(self, wake: Callable[[], None]) -> None:
+        """Take the thread-safe function to call whenever `work`, `resting` or `wanted` may have changed."""
+
+    # A round
+
+    def work(self) -> Work: ...
+
+    def tally(self, tally: Tally | None) -> None: ...
+
+    def call(self, grace: float) -> float:
+        """The round is called: stop at the end of this batch. Returns the seconds worth waiting for that."""
+
+    @property
+    def resting(self) -> bool:
+        """Whether no batch is under way that the called round should wait for."""
+
+    def seal(self) -> Offer | None:
+        """Freeze what has been accumulated, until `release` or `commit`."""
+
+    def release(self, *, discard: bool = False) -> None:
+        """The attempt is over and nothing was committed."""
+
+    def commit(self, entry: Entry, contribution: Contribution | None) -> bool:
+        """Queue a commit, with our own contribution to it. False if too much is queued already."""
+
+    def rewind(self) -> Head:
+        """Forget the queued commits, and say where that leaves the replica."""
+
+    # Whole states
+
+    def snapshot(self) -> Snapshot:
+        """Called off the loop."""
+
+    def measure(self, header: bytes) -> int:
+        """The size of the bytes that go with a stranger's header. `StateError` unless we can load them."""
+
+    def load(self, snapshot: Snapshot) -> None:
+        """Queue a move to another place in history."""
+
+    def level(self, snapshot: Snapshot, since: Sequence[Entry]) -> None:
+        """Queue a reload of the place where we are: an ancestor's snapshot, and the commits since."""
+
+    # News for whoever waits
+
+    def arrived(self) -> None:
+        """The history is the run's, up to its latest commit."""
+
+    def waiting_for(self, what: str | None) -> None: ...
+
+    def fail(self, error: BaseException) -> None:
+        """The member has stopped for good."""

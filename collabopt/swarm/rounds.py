@@ -1,0 +1,224 @@
+"""The coordinator's side of a round: call, plan, then commit or abort.
+
+    collecting --target met--> calling --all ready--> reducing --all done, digests equal--> collecting
+                                  |                      |
+                                  +------- abort --------+---> collecting, with the same parent
+
+Handlers only record and send. Whoever owns this calls `advance` after any event.
+"""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+from collabopt.protocol.contact import Contact
+from collabopt.protocol.messages import Abort, Call, Commit, Done, Failed, Ready, Start, Tally
+from collabopt.protocol.records import Head, Plan, Seat
+from collabopt.protocol.spec import RunSpec
+from collabopt.swarm import planner
+from collabopt.swarm.environment import now
+from collabopt.swarm.link import short
+from collabopt.swarm.network import PATIENCE
+from collabopt.swarm.roll import BENCH_SECONDS, Attendee, Roll
+
+MAX_GRACE = 600.0
+
+
+@dataclass
+class _Attempt:
+    number: int
+    parent: Head
+    members: list[Attendee]
+    deadline: float
+    """Only for members that are alive and never answer. Dead ones are found long before."""
+    began: float = field(default_factory=now)
+    plan: Plan | None = None
+    ready: dict[Attendee, Ready] = field(default_factory=dict)
+    done: dict[Attendee, Done] = field(default_factory=dict)
+
+    def awaited(self) -> list[Attendee]:
+        return [member for member in self.members if member not in (self.done if self.plan else self.ready)]
+
+
+class Rounds:
+    def __init__(self, roll: Roll, me: str, first_attempt: int) -> None:
+        self._roll, self._me = roll, me
+        self._number = first_attempt
+        self._attempt: _Attempt | None = None
+        self._speeds = planner.Speeds()
+        self._failures = 0
+        self._not_before = 0.0
+        self._collecting_since = now()
+
+    # Events
+
+    def on_ready(self, member: Attendee, ready: Ready) -> None:
+        if (attempt := self._current(member, ready.attempt)) and attempt.plan is None:
+            attempt.ready[member] = ready
+            member.revise(samples=ready.samples, due=member.due and ready.samples > 0)
+
+    def on_done(self, member: Attendee, done: Done) -> None:
+        if (attempt := self._current(member, done.attempt)) and attempt.plan is not None:
+            if not attempt.done and done.digest is not None:
+                attempt.deadline = now() + PATIENCE + 20 * (now() - attempt.began)
+            attempt.done[member] = done
+
+    def on_failed(self, member: Attendee, failed: Failed) -> None:
+        if self._current(member, failed.attempt) is None:
+            return
+        culprit = self._roll.attendees.get(failed.culprit or member.id, member)
+        self._roll.blame(member, culprit, bad_input=failed.bad_input, at=now())
+        self.abort(f"{short(culprit.id)}: {failed.cause}", refuse=culprit if failed.bad_input else None)
+
+    def on_left(self, member: Attendee) -> None:
+        attempt = self._attempt
+        if attempt is None or member not in attempt.members:
+            return
+        attempt.members.remove(member)
+        attempt.ready.pop(member, None)
+        if attempt.plan is not None:
+            self.abort(f"{short(member.id)} has gone")
+
+    def _current(self, member: Attendee, number: int) -> _Attempt | None:
+        attempt = self._attempt
+        return attempt if attempt and attempt.number == number and member in attempt.members else None
+
+    def abort(self, cause: str, *, refuse: Attendee | None = None) -> None:
+        if (attempt := self._attempt) is None:
+            return
+        self._attempt = None
+        for member in attempt.members:
+            member.link.send(Abort(cause=cause[:1024], discard=member is refuse))
+        if refuse is not None:
+            refuse.revise(samples=0, due=False)
+        self._failures += 1
+        if self._failures > 3:
+            self._not_before = now() + min(0.01 * 2 ** min(self._failures, 8), 2.0)
+
+    # Decisions
+
+    def overdue(self) -> list[Attendee]:
+        attempt = self._attempt
+        return attempt.awaited() if attempt and now() > attempt.deadline else []
+
+    def advance(self, head: Head, spec: RunSpec) -> bool:
+        """Take whatever step is due. True if that was a commit."""
+        if self._attempt and self._attempt.parent != head:
+            self.abort("a longer history has appeared")
+        attempt = self._attempt
+        if attempt is None:
+            self._collect(head, spec)
+        elif not attempt.awaited():
+            if attempt.plan is not None:
+                return self._commit(attempt, attempt.plan)
+            self._plan(attempt, spec)
+        return False
+
+    def _collect(self, head: Head, spec: RunSpec) -> None:
+        members, min_peers = self._roll.eligible(head, now()), self._roll.min_peers()
+        samples, due = sum(m.samples for m in members), sum(m.due for m in members)
+        if samples >= max(spec.target_samples, 1) and due >= min_peers and now() >= self._not_before:
+            self._call(head, members)
+            return
+        for member in members:
+            assert member.progress is not None
+            # A member needs the others' count only to know whether its next batch ends the round.
+            near = samples + member.progress.batch_samples >= spec.target_samples
+            others = samples - member.samples if near else 0
+            told = member.told_tally if member.told_tally and member.told_tally.epoch == head.epoch else None
+            if near or told:
+                tally = Tally(epoch=head.epoch, samples=others, due=due - member.due, min_peers=min_peers)
+                if told is None or _tells_more(tally, told, member.samples, spec.target_samples):
+                    member.told_tally = tally
+                    member.link.send(tally)
+
+    def _call(self, head: Head, members: list[Attendee]) -> None:
+        self._number += 1
+        batches = [(m.progress.samples, m.progress.batch_seconds) for m in members if m.progress]
+        grace = min(planner.grace(batches, now() - self._collecting_since), MAX_GRACE)
+        self._attempt = _Attempt(self._number, head, members, deadline=now() + grace + PATIENCE)
+        call = Call(attempt=self._number, parent=head.id, grace=grace)
+        for member in members:
+            member.link.send(call)
+
+    def _plan(self, attempt: _Attempt, spec: RunSpec) -> None:
+        offers = [ready for member in attempt.members if (ready := attempt.ready[member]).samples]
+        if sum(r.samples for r in offers) < spec.target_samples or len(offers) < self._roll.min_peers():
+            self.abort("too little is left for a round")
+            return
+        at, roll = now(), self._roll
+        listeners = {*attempt.members, *roll.nearly_there(attempt.parent, at)}
+        reducers = {
+            member
+            for member in roll.attendees.values()
+            if (member in attempt.ready or member.progress is None) and roll.may_reduce(member, at)
+        }
+        if not reducers and self._me not in roll.attendees:
+            self.abort("nobody can reduce")
+            return
+        reducers = reducers or {roll.attendees[self._me]}
+        members = [member for member in roll.attendees.values() if member in listeners or member in reducers]
+        samples = [attempt.ready[member].samples if member in attempt.ready else 0 for member in members]
+        speeds = self._speeds.estimates([member.id for member in members])
+        parties = [
+            planner.Party(speed, count > 0, member in listeners, member in reducers)
+            for member, count, speed in zip(members, samples, speeds, strict=True)
+        ]
+        seats = tuple(
+            Seat(
+                contact=member.join.contact if share else Contact(id=member.id),
+                samples=count,
+                share=share,
+                listens=member in listeners,
+            )
+            for member, count, share in zip(members, samples, planner.shares(parties), strict=True)
+            if share or member in listeners
+        )
+        full = (r.hyperparameters for r in offers if len(r.hyperparameters) == spec.hyperparameters)
+        try:
+            plan = Plan(
+                parent=attempt.parent, attempt=attempt.number, seats=seats, hyperparameters=next(full, ())
+            )
+        except ValueError:
+            self.abort("the history cannot grow")
+            return
+        attempt.plan, attempt.began, attempt.deadline = plan, at, float("inf")
+        attempt.members = [roll.attendees[seat.contact.id] for seat in seats]
+        start = Start(plan=plan, keep_log=roll.someone_lags(attempt.parent))
+        for member in attempt.members:
+            member.link.send(start)
+
+    def _commit(self, attempt: _Attempt, plan: Plan) -> bool:
+        listeners = [m for m, seat in zip(attempt.members, plan.seats, strict=True) if seat.listens]
+        digest, count = Counter(attempt.done[member].digest for member in listeners).most_common(1)[0]
+        if digest is None or count < len(listeners):
+            # Either a listener lies or a reducer does, so trust neither in the next attempt.
+            for member in listeners:
+                if digest is None or attempt.done[member].digest != digest:
+                    member.benched_until = now() + BENCH_SECONDS
+            self.abort("members received different results")
+            return False
+        self._attempt, self._failures, self._collecting_since = None, 0, now()
+        commit, head = Commit(attempt=attempt.number, digest=digest), plan.head_after(digest)
+        for member in attempt.members:
+            member.link.send(commit)
+            member.commits_sent += 1
+            if member in attempt.ready:
+                member.revise(head=head, samples=0, due=False)
+                member.told_head = head
+        seated = {seat.contact.id for seat in plan.seats}
+        self._speeds.record(
+            {m.id: {k: v for k, v in done.rates.items() if k in seated} for m, done in attempt.done.items()}
+        )
+        self._roll.pardon()
+        return True
+
+
+def _tells_more(new: Tally, old: Tally, own_samples: int, target: int) -> bool:
+    """Whether a member would act differently on `new`. Any more news would cost a message a batch a peer."""
+    met = own_samples + new.samples >= target
+    return (
+        new.samples < old.samples
+        or (new.samples > 0) != (old.samples > 0)
+        or met != (own_samples + old.samples >= target)
+        or (met and (new.due, new.min_peers) != (old.due, old.min_peers))
+    )

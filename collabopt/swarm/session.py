@@ -1,0 +1,241 @@
+"""A member's side of its control stream: it reports, answers calls, and carries out plans."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from collabopt.protocol.messages import (
+    Abort,
+    Bye,
+    Call,
+    Commit,
+    Done,
+    Failed,
+    Level,
+    Progress,
+    Ready,
+    Roster,
+    Start,
+    Sync,
+    Tally,
+)
+from collabopt.protocol.spec import RunSpec
+from collabopt.swarm.allreduce import AllReduce
+from collabopt.swarm.environment import now
+from collabopt.swarm.follower import Follower, Prepared
+from collabopt.swarm.history import Cost, Entry
+from collabopt.swarm.link import Link, PeerError
+from collabopt.swarm.mesh import Mesh
+from collabopt.swarm.replica import Offer
+from collabopt.swarm.tasks import Tasks, first_leaf
+from collabopt.swarm.traffic import RightOfWay
+
+log = logging.getLogger(__name__)
+
+REPORT_SECONDS = 0.002
+"""Batches that end closer together than this share one report."""
+
+
+@dataclass
+class _Attempt:
+    number: int
+    began: float
+    grace: asyncio.TimerHandle | None = None
+    """Set while we wait for the batch under way."""
+    offer: Offer | None = None
+    exchange: AllReduce | None = None
+    task: asyncio.Task[None] | None = None
+    traffic: tuple[int, int] = (0, 0)
+    done: bool = False
+
+
+class Session:
+    """Lasts as long as one coordinator does. An assistant has no `follower`, and only reduces."""
+
+    def __init__(
+        self,
+        link: Link,
+        me: str,
+        follower: Follower | None,
+        spec: Callable[[], RunSpec | None],
+        mesh: Mesh,
+        right_of_way: RightOfWay,
+        tasks: Tasks,
+    ) -> None:
+        self._link, self._me, self._follower, self._spec = link, me, follower, spec
+        self._mesh, self._right_of_way, self._tasks = mesh, right_of_way, tasks
+        self._attempt: _Attempt | None = None
+        self._commits_seen = 0
+        self._reported: Progress | None = None
+        self._reported_at = -REPORT_SECONDS
+        self._report_timer: asyncio.TimerHandle | None = None
+
+    async def run(self, on_roster: Callable[[Roster], None]) -> Bye:
+        """Follow the coordinator until it says goodbye, or raise `PeerError`."""
+        follower = self._follower
+        try:
+            self.report()
+            while True:
+                match await self._link.receive(Roster, Sync, Level, Tally, Call, Start, Commit, Abort, Bye):
+                    case Roster() as roster:
+                        on_roster(roster)
+                    case Sync() as sync if follower:
+                        follower.aim_at(sync)
+                    case Level(donors=donors) if follower:
+                        follower.level_with(donors)
+                    case Tally() as tally if follower:
+                        follower.replica.tally(tally)
+                    case Call() as call if follower:
+                        self._on_call(call, follower)
+                    case Start() as start:
+                        self._on_start(start)
+                    case Commit() as commit:
+                        self._on_commit(commit)
+                    case Abort() as abort:
+                        self._on_abort(abort)
+                    case Bye() as bye:
+                        return bye
+        finally:
+            self._drop_attempt()
+            self._mesh.reset(None)
+            if self._report_timer is not None:
+                self._report_timer.cancel()
+            if follower:
+                follower.aim_at(None)
+                follower.replica.tally(None)
+
+    # Reports
+
+    def on_wake(self) -> None:
+        """The trainer has finished a batch, or come to rest."""
+        if self._attempt and self._attempt.grace and self._follower and self._follower.replica.resting:
+            self._seal(self._attempt, self._follower)
+        elif self._report_timer is None:
+            delay = self._reported_at + REPORT_SECONDS - now()
+            if delay <= 0 or (self._follower and self._follower.replica.resting):
+                self.report()
+            else:
+                self._report_timer = asyncio.get_running_loop().call_later(delay, self.report)
+
+    def report(self) -> None:
+        if self._report_timer is not None:
+            self._report_timer.cancel()
+            self._report_timer = None
+        if self._follower and (progress := self._follower.progress(self._commits_seen)) != self._reported:
+            self._reported, self._reported_at = progress, now()
+            self._link.send(progress)
+
+    def on_head_moved(self) -> None:
+        """History has moved other than by the current attempt, which then builds on the wrong parent."""
+        attempt = self._attempt
+        if attempt is not None and (attempt.offer or attempt.grace):
+            self._give_up(attempt, None)
+            self._drop_attempt()
+
+    # A round
+
+    def _on_call(self, call: Call, follower: Follower) -> None:
+        self._drop_attempt()
+        attempt = self._attempt = _Attempt(call.attempt, began=now())
+        if call.parent != follower.head.id or follower.standing == "idle":
+            self._link.send(Ready(attempt=call.attempt, samples=0, hyperparameters=()))
+        elif (wait := follower.replica.call(call.grace)) > 0:
+            attempt.grace = asyncio.get_running_loop().call_later(wait, self._seal, attempt, follower)
+        else:
+            self._seal(attempt, follower)
+
+    def _seal(self, attempt: _Attempt, follower: Follower) -> None:
+        if attempt.grace is not None:
+            attempt.grace.cancel()
+            attempt.grace = None
+        offer = attempt.offer = follower.replica.seal()
+        samples, hyperparameters = (offer.samples, offer.hyperparameters) if offer else (0, ())
+        self._link.send(Ready(attempt=attempt.number, samples=samples, hyperparameters=hyperparameters))
+
+    def _on_start(self, start: Start) -> None:
+        plan, spec, follower = start.plan, self._spec(), self._follower
+        seat = plan.seat_of(self._me)
+        if seat is None or spec is None or len(plan.hyperparameters) not in (0, spec.hyperparameters):
+            raise PeerError(self._link.remote, "sent a plan that is not for this peer", bad_input=True)
+        if self._attempt is None or self._attempt.number != plan.attempt or self._attempt.exchange:
+            self._drop_attempt()
+            self._attempt = _Attempt(plan.attempt, began=now())
+        attempt, offer = self._attempt, self._attempt.offer
+        if seat.samples != (offer.samples if offer else 0):
+            self._give_up(attempt, None)
+            return
+        if follower:
+            follower.prepared = None
+            if not start.keep_log:
+                follower.trim_log()
+        contribution = offer.contribution(seat.samples / plan.samples) if offer else None
+        attempt.exchange = AllReduce(
+            plan, spec.layout_after(plan.parent.epoch), seat, self._mesh, contribution
+        )
+        attempt.traffic = self._mesh.traffic()
+        attempt.task = self._tasks.spawn(self._exchange(attempt, attempt.exchange))
+        self._right_of_way.round_began()
+
+    async def _exchange(self, attempt: _Attempt, exchange: AllReduce) -> None:
+        try:
+            await exchange.run()
+        except ExceptionGroup as group:
+            if not isinstance(error := first_leaf(group), PeerError):
+                raise error from None
+            # Our links stay open until the abort, or the peers at their far ends would blame us.
+            self._give_up(attempt, error)
+            return
+        attempt.done = True
+        if self._follower:
+            self._follower.prepared = Prepared(exchange.plan.id, exchange.contribution)
+        self._link.send(Done(attempt=attempt.number, digest=exchange.digest, rates=exchange.rates))
+
+    def _give_up(self, attempt: _Attempt, error: PeerError | None) -> None:
+        self._link.send(
+            Failed(
+                attempt=attempt.number,
+                culprit=error.peer if error else None,
+                bad_input=error.bad_input if error else False,
+                cause=error.cause[:512] if error else "its state has changed",
+            )
+        )
+
+    def _on_commit(self, commit: Commit) -> None:
+        self._commits_seen += 1
+        attempt = self._attempt
+        if attempt is not None and attempt.number == commit.attempt:
+            exchange = attempt.exchange
+            if exchange is None or not attempt.done or exchange.digest not in (None, commit.digest):
+                raise PeerError(self._link.remote, "committed a result that we do not hold", bad_input=True)
+            self._attempt = None
+            self._right_of_way.round_ended()
+            if self._follower and exchange.digest is not None:
+                sent, received = (
+                    new - old for new, old in zip(self._mesh.traffic(), attempt.traffic, strict=True)
+                )
+                cost = Cost(now() - attempt.began, sent, received)
+                self._follower.committed(Entry(exchange.plan, commit.digest, exchange.result, cost))
+        self.report()
+
+    def _on_abort(self, abort: Abort) -> None:
+        log.info("The round will be tried again: %r", abort.cause)
+        if abort.discard:
+            log.warning("A reducer refused this peer's contribution, which is dropped: %r", abort.cause)
+        self._drop_attempt(discard=abort.discard)
+        self._mesh.reset(None)
+        self._reported = None  # the coordinator has revised its copy of our last report
+        self.report()
+
+    def _drop_attempt(self, *, discard: bool = False) -> None:
+        attempt, self._attempt = self._attempt, None
+        if attempt is None:
+            return
+        for pending in (attempt.grace, attempt.task):
+            if pending is not None:
+                pending.cancel()
+        if attempt.exchange is not None:
+            self._mesh.reset(attempt.exchange.plan.id)
+            self._right_of_way.round_ended()
+        if self._follower:
+            self._follower.replica.release(discard=discard)

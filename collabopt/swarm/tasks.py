@@ -1,0 +1,67 @@
+"""Ownership of tasks that come and go."""
+
+import asyncio
+from collections.abc import Callable, Coroutine
+from contextlib import suppress
+from typing import Any
+
+
+class Tasks:
+    """Like a `TaskGroup`, for an owner that is driven by callbacks. Errors go to `on_error`."""
+
+    def __init__(self, on_error: Callable[[BaseException], None]) -> None:
+        self._on_error = on_error
+        self._running: dict[asyncio.Task[None], None] = {}  # ordered, so that a simulation replays
+        self._closed = False
+
+    def spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        task = asyncio.create_task(work)
+        self._running[task] = None
+        task.add_done_callback(self._reap)
+        if self._closed:
+            task.cancel()
+        return task
+
+    def _reap(self, task: asyncio.Task[None]) -> None:
+        del self._running[task]
+        if not task.cancelled() and (error := task.exception()) is not None:
+            self._on_error(error)
+
+    def cancel(self) -> None:
+        self._closed = True
+        for task in self._running:
+            task.cancel()
+
+    async def join(self) -> None:
+        while self._running:
+            await asyncio.wait(self._running)
+
+
+class Signal:
+    """Wakes whoever waits for some state to change. Check the state, then wait."""
+
+    def __init__(self) -> None:
+        self._event = asyncio.Event()
+
+    def notify(self) -> None:
+        self._event.set()
+        self._event.clear()
+
+    async def wait(self, at_most: float | None = None) -> None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(at_most):
+                await self._event.wait()
+
+    async def until(self, condition: Callable[[], object], at_most: float | None = None) -> bool:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(at_most):
+                while not condition():
+                    await self._event.wait()
+        return bool(condition())
+
+
+def first_leaf(group: BaseException) -> BaseException:
+    """The failure that brought down a tree of task groups."""
+    while isinstance(group, BaseExceptionGroup):
+        group = group.exceptions[0]
+    return group
