@@ -1,0 +1,178 @@
+"""The daemon's control protocol: protobuf messages, each after its length, on Unix sockets."""
+
+import asyncio
+import socket
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Any
+
+from collabopt.net.addresses import Address, peer_id_bytes, peer_id_text
+from collabopt.net.forks import not_inherited
+from collabopt.net.hivemind_adapter import daemon_messages as pb
+from collabopt.net.hivemind_adapter import pack_address, unpack_address
+from collabopt.net.stream import SocketStream
+from collabopt.net.tasks import Tasks
+
+DIAL_TIMEOUT = 5
+# The daemon keeps its own deadlines. This one is for a daemon that is frozen.
+_REPLY_TIMEOUT = DIAL_TIMEOUT + 2
+
+
+def send_message(stream: SocketStream, message: Any) -> None:
+    body = message.SerializeToString()
+    header, size = bytearray(), len(body)
+    while size >= 0x80:
+        header.append(size & 0x7F | 0x80)
+        size >>= 7
+    header.append(size)
+    stream.write(header, body)
+
+
+async def read_message(stream: SocketStream, message_type: Any) -> Any:
+    size = shift = 0
+    while (byte := (await stream.read(1))[0]) & 0x80:
+        size |= (byte & 0x7F) << shift
+        shift += 7
+    return message_type.FromString(bytes(await stream.read(size | byte << shift)))
+
+
+class Control:
+    """Requests to whichever daemon listens in the folder, and the streams that it hands over.
+
+    Every failure is a `ConnectionError`, with the daemon's own words if it gave any.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self.path = folder / "control"
+        self._inbox_path = folder / "inbox"
+        self._inbox: socket.socket | None = None
+        self._streams: set[SocketStream] = set()
+        self._tasks = Tasks()
+
+    def accept_streams(self, dispatch: Callable[[str, SocketStream], None]) -> None:
+        """Pass each incoming stream to `dispatch`, with its protocol."""
+        self._inbox = not_inherited(socket.socket(socket.AF_UNIX))
+        self._inbox.bind(str(self._inbox_path))
+        self._inbox.listen(socket.SOMAXCONN)
+        self._inbox.setblocking(False)
+        self._tasks.spawn(self._accept(self._inbox, dispatch))
+
+    async def identify(self) -> tuple[str, list[Address]]:
+        """The daemon's peer id, and the addresses that it believes it has."""
+        reply = (await self._ask(type=pb.Request.IDENTIFY)).identify
+        return peer_id_text(reply.id), list(filter(None, map(unpack_address, reply.addrs)))
+
+    async def is_connected(self, peer_id: str) -> bool:
+        wanted = peer_id_bytes(peer_id)
+        return any(peer.id == wanted for peer in (await self._ask(type=pb.Request.LIST_PEERS)).peers)
+
+    async def connect(self, peer_id: str, addresses: Iterable[Address]) -> None:
+        try:
+            packed = [pack_address(str(address)) for address in addresses]
+        except (ValueError, LookupError):
+            raise ConnectionError("its address is of a kind that cannot be dialled") from None
+        request = pb.ConnectRequest(peer=peer_id_bytes(peer_id), addrs=packed, timeout=DIAL_TIMEOUT)
+        await self._ask(type=pb.Request.CONNECT, connect=request)
+
+    async def disconnect(self, peer_id: str) -> None:
+        request = pb.DisconnectRequest(peer=peer_id_bytes(peer_id))
+        await self._ask(type=pb.Request.DISCONNECT, disconnect=request)
+
+    async def add_handler(self, protocol: str) -> None:
+        request = pb.StreamHandlerRequest(addr=self._inbox_address, proto=[protocol], balanced=False)
+        await self._ask(type=pb.Request.STREAM_HANDLER, streamHandler=request)
+
+    async def remove_handler(self, protocol: str) -> None:
+        request = pb.RemoveStreamHandlerRequest(addr=self._inbox_address, proto=[protocol])
+        await self._ask(type=pb.Request.REMOVE_STREAM_HANDLER, removeStreamHandler=request)
+
+    async def open_stream(self, peer_id: str, protocol: str) -> SocketStream:
+        request = pb.StreamOpenRequest(peer=peer_id_bytes(peer_id), proto=[protocol], timeout=DIAL_TIMEOUT)
+        stream, reply = await self._exchange(type=pb.Request.STREAM_OPEN, streamOpen=request)
+        _introduce(stream, reply.streamInfo)
+        return stream
+
+    async def open_call_channel(self) -> SocketStream:
+        stream, _ = await self._exchange(type=pb.Request.PERSISTENT_CONN_UPGRADE)
+        return stream
+
+    async def flush(self) -> None:
+        """Wait until the daemon has taken the last bytes of every closed stream."""
+        while any(stream.is_flushing for stream in self._streams):
+            await asyncio.sleep(0.005)
+
+    def abort_streams(self, cause: str) -> None:
+        for stream in list(self._streams):
+            stream.abort(cause)
+
+    async def close(self) -> None:
+        await self._tasks.cancel()
+        self.abort_streams("this peer has shut down")
+        if self._inbox is not None:
+            self._inbox.close()
+
+    @property
+    def _inbox_address(self) -> bytes:
+        return pack_address(f"/unix{self._inbox_path}")
+
+    async def _ask(self, **request: Any) -> Any:
+        stream, reply = await self._exchange(**request)
+        stream.abort("the request is answered")
+        return reply
+
+    async def _exchange(self, **request: Any) -> tuple[SocketStream, Any]:
+        """A new socket, left open, and the reply that came on it."""
+        with ExitStack() as on_failure:
+            try:
+                async with asyncio.timeout(_REPLY_TIMEOUT):
+                    stream = await self._dial_daemon()
+                    on_failure.callback(stream.abort, "the request failed")
+                    send_message(stream, pb.Request(**request))
+                    reply = await read_message(stream, pb.Response)
+            except OSError as error:
+                raise ConnectionError("this peer's own network daemon does not answer") from error
+            if reply.type == pb.Response.ERROR:
+                raise ConnectionError(reply.error.msg)
+            on_failure.pop_all()
+        return stream, reply
+
+    async def _dial_daemon(self) -> SocketStream:
+        sock = not_inherited(socket.socket(socket.AF_UNIX))
+        try:
+            sock.setblocking(False)
+            # A Unix socket connects at once or, when the listener's queue is full, not at all.
+            while True:
+                with suppress(BlockingIOError):
+                    sock.connect(str(self.path))
+                    return self._adopt(sock)
+                await asyncio.sleep(0.01)
+        except BaseException:
+            sock.close()
+            raise
+
+    def _adopt(self, sock: socket.socket) -> SocketStream:
+        stream = SocketStream(sock, self._streams.discard)
+        self._streams.add(stream)
+        return stream
+
+    async def _accept(self, inbox: socket.socket, dispatch: Callable[[str, SocketStream], None]) -> None:
+        async def receive(stream: SocketStream) -> None:
+            info = await read_message(stream, pb.StreamInfo)
+            _introduce(stream, info)
+            dispatch(info.proto, stream)
+
+        while True:
+            try:
+                sock, _ = await asyncio.get_running_loop().sock_accept(inbox)
+            except OSError:  # out of descriptors, until some stream ends
+                await asyncio.sleep(0.1)
+            else:
+                self._tasks.spawn(receive(self._adopt(sock)))
+
+
+def _introduce(stream: SocketStream, info: Any) -> None:
+    address = unpack_address(info.addr)
+    stream.remote = peer_id_text(info.peer)
+    stream.remote_ip = address.host if address and "p2p-circuit" not in address.layers else None
+    stream.bytes_received = stream.unread  # The daemon's own words do not count.

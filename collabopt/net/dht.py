@@ -1,0 +1,215 @@
+"""Searches of the Kademlia DHT that silent nodes cannot hold up."""
+
+import asyncio
+import logging
+import math
+import secrets
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+from collabopt.net.hivemind_adapter import DhtNode, key_id
+from collabopt.net.records import Entry, Shelf
+from collabopt.net.tasks import Tasks
+from collabopt.net.transport import Libp2pTransport
+from collabopt.protocol.contact import Contact
+
+log = logging.getLogger(__name__)
+
+Value = TypeVar("Value")
+
+# A search ends with this many of the nodes nearest to its key, and the initial peers.
+_WIDTH = 8
+# How long a search waits for a node that answered last time, for one that it only heard of, and in all.
+_NEIGHBOUR_PATIENCE, _STRANGER_PATIENCE, _SEARCH_LIMIT = 3.0, 0.75, 6.0
+# A request goes on after the search has stopped waiting, so that a slow node is still learnt of.
+_VISIT_LIMIT = 10.0
+_SILENCE_KEPT = 30.0
+_CLOCK_KEPT = 10.0
+_MOST_VISITS = 128
+_MOST_REMEMBERED = 512
+
+
+@dataclass(frozen=True)
+class Holding:
+    """What one node holds under a search's keys, and the time on its clock."""
+
+    peer_id: str
+    shelves: list[Shelf]
+    now: float
+
+
+@dataclass(frozen=True)
+class _Visit:
+    task: asyncio.Task[None]
+    awaited_until: float
+
+
+class Dht:
+    """Finds the nodes that hold a key.
+
+    The initial peers take part in every search. So peers that joined through the same one always meet
+    there, even when its routing table is full of the departed.
+    """
+
+    def __init__(self, node: DhtNode, transport: Libp2pTransport, initial_peers: Sequence[Contact]) -> None:
+        self._node = node
+        self._transport = transport
+        self._initial_peers = {contact.id: contact for contact in initial_peers}
+        self._loop = asyncio.get_running_loop()
+        self._tasks = Tasks()
+        self._contacts: dict[str, Contact] = {}
+        self._silent_since: dict[str, float] = {}
+        self._clocks: dict[str, tuple[float, float]] = {}  # our loop's time, and the node's wall clock then
+
+    async def greet(self, contact: Contact) -> None:
+        """Enter the DHT through a peer, or raise `ConnectionError`."""
+        await self._transport.connect(contact)
+        try:
+            async with asyncio.timeout(_VISIT_LIMIT):
+                await self._time_at(contact.id)
+        except TimeoutError:
+            raise ConnectionError("it does not reply") from None
+
+    def remember(self, contacts: Iterable[Contact]) -> None:
+        """Note ways back into the DHT, for when the routing table is empty and the initial peers are gone."""
+        for contact in contacts:
+            if contact.addresses and contact.id != self._node.peer_id:
+                _keep(self._contacts, contact.id, contact)
+
+    async def search(
+        self, keys: Sequence[int], then: Callable[[Holding], Awaitable[None]] | None = None
+    ) -> list[Holding]:
+        """Visit the nodes near the first key, and call `then` as each answers. Never fails."""
+        holdings: list[Holding] = []
+        neighbours = self._node.neighbours()
+        known = dict(neighbours)
+        visits: dict[str, _Visit] = {}
+        deadline = self._loop.time() + _SEARCH_LIMIT
+
+        async def visit(peer_id: str) -> None:
+            holding, near = await self._read(peer_id, keys, connected=peer_id in neighbours)
+            holdings.append(holding)
+            known.update({peer: node for peer, node in near.items() if peer not in known})
+            if then is not None:
+                await then(holding)
+
+        def start(peer_id: str) -> None:
+            if peer_id not in visits and len(visits) < _MOST_VISITS:
+                patience = self._patience(peer_id, peer_id in neighbours)
+                task = self._tasks.spawn(self._bounded(peer_id, lambda: visit(peer_id)))
+                visits[peer_id] = _Visit(task, self._loop.time() + patience)
+
+        def is_worth_asking(peer_id: str) -> bool:
+            if peer_id not in visits:
+                return peer_id != self._node.peer_id and (
+                    peer_id in neighbours or not self._is_silent(peer_id)
+                )
+            visit = visits[peer_id]
+            waiting = not visit.task.done() and self._loop.time() < visit.awaited_until
+            return waiting or any(holding.peer_id == peer_id for holding in holdings)
+
+        for peer_id in self._starting_points(len(neighbours)):
+            start(peer_id)
+        while (now := self._loop.time()) < deadline:
+            for peer_id in sorted(filter(is_worth_asking, known), key=lambda p: known[p] ^ keys[0])[:_WIDTH]:
+                start(peer_id)
+            pending = [visit for visit in visits.values() if not visit.task.done()]
+            if any(holding.peer_id != self._node.peer_id for holding in holdings):
+                wake = min((v.awaited_until for v in pending if v.awaited_until > now), default=None)
+            else:  # Until someone answers, even a silent node is worth the wait.
+                wake = min(now + _STRANGER_PATIENCE, deadline) if pending else None
+            if wake is None:
+                break
+            tasks = [visit.task for visit in pending]
+            await asyncio.wait(tasks, timeout=min(wake, deadline) - now, return_when=asyncio.FIRST_COMPLETED)
+        for peer_id, late in visits.items():
+            if not late.task.done():
+                self._mark_silent(peer_id)
+        return list(holdings)
+
+    async def store(self, peer_id: str, key: int, entries: Sequence[Entry]) -> None:
+        if not await self._node.store(peer_id, key, entries):
+            self._clocks.pop(peer_id, None)  # Its clock may have been set since we read it.
+
+    async def refresh(self) -> None:
+        """Meet the nodes near us and near a random key, and drop those that have left."""
+        keys = key_id(self._node.peer_id.encode()), key_id(secrets.token_bytes())
+        await asyncio.gather(*(self.search([key]) for key in keys))
+
+    async def prune(self) -> None:
+        """Ping the whole routing table, so that newcomers are not sent to the departed."""
+
+        async def check(peer_id: str) -> None:
+            await self._bounded(peer_id, lambda: self._time_at(peer_id))
+
+        await asyncio.gather(*map(check, self._node.neighbours()))
+
+    def start_afresh(self) -> None:
+        """A new daemon has no connections and no addresses, and nobody's silence was their own fault."""
+        for peer_id in self._node.neighbours():
+            self._node.forget(peer_id)
+        self._silent_since.clear()
+        self._clocks.clear()
+
+    async def close(self) -> None:
+        await self._tasks.cancel()
+
+    def _starting_points(self, table_size: int) -> list[str]:
+        points = [self._node.peer_id] if self._node.is_member else []
+        points += self._initial_peers
+        if table_size < _WIDTH:
+            recent = [peer for peer in reversed(self._contacts) if not (table_size and self._is_silent(peer))]
+            points += recent[:_WIDTH]
+        return points
+
+    def _patience(self, peer_id: str, is_neighbour: bool) -> float:
+        if is_neighbour or peer_id == self._node.peer_id:
+            return _NEIGHBOUR_PATIENCE
+        return 0.0 if self._is_silent(peer_id) else _STRANGER_PATIENCE
+
+    def _is_silent(self, peer_id: str) -> bool:
+        return self._loop.time() - self._silent_since.get(peer_id, -math.inf) < _SILENCE_KEPT
+
+    def _mark_silent(self, peer_id: str) -> None:
+        _keep(self._silent_since, peer_id, self._loop.time())
+        self._clocks.pop(peer_id, None)
+        self._node.forget(peer_id)
+
+    async def _bounded(self, peer_id: str, requests: Callable[[], Awaitable[object]]) -> None:
+        try:
+            async with asyncio.timeout(_VISIT_LIMIT):
+                await requests()
+        except (ConnectionError, TimeoutError) as error:
+            log.debug("DHT node %s is silent: %r", peer_id, error)
+            self._mark_silent(peer_id)
+        else:
+            self._silent_since.pop(peer_id, None)
+
+    async def _read(
+        self, peer_id: str, keys: Sequence[int], *, connected: bool
+    ) -> tuple[Holding, dict[str, int]]:
+        contact = self._initial_peers.get(peer_id) or self._contacts.get(peer_id)
+        if contact is not None and not connected:
+            await self._transport.connect(contact)
+        shelves, near = await self._node.find(peer_id, keys)
+        return Holding(peer_id, shelves, await self._time_at(peer_id)), near
+
+    async def _time_at(self, peer_id: str) -> float:
+        """The node's wall clock, which its records expire by. Ours plays no part."""
+        read_at, time = self._clocks.get(peer_id, (-math.inf, 0.0))
+        if self._loop.time() - read_at > _CLOCK_KEPT:
+            time = await self._node.ping(peer_id)
+            read_at = self._loop.time()
+            if not math.isfinite(time):
+                raise ConnectionError("its clock makes no sense")
+            _keep(self._clocks, peer_id, (read_at, time))
+        return time + self._loop.time() - read_at
+
+
+def _keep(recent: dict[str, Value], peer_id: str, value: Value) -> None:
+    """Put the value last, and drop the oldest so that peers who come and go cost no memory."""
+    recent.pop(peer_id, None)
+    recent[peer_id] = value
+    if len(recent) > _MOST_REMEMBERED:
+        del recent[next(iter(recent))]

@@ -1,0 +1,203 @@
+"""Every name that we take from hivemind. Importing this module loads hivemind and torch, so do it late."""
+
+import hashlib
+import logging
+import multiprocessing
+import warnings
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Protocol, Self
+
+import msgpack
+import torch.multiprocessing
+
+from collabopt.net.addresses import Address, peer_id_bytes, peer_id_text
+from collabopt.net.records import Entry, Shelf
+
+
+@contextmanager
+def _process_left_as_found() -> Iterator[None]:
+    strategy = torch.multiprocessing.get_sharing_strategy()  # type: ignore[no-untyped-call]
+    warning_name = logging.getLevelName(logging.WARNING)
+    make_lock = multiprocessing.Lock
+    # hivemind makes locks as it loads. The default context's would fix the start method and, under spawn,
+    # start a resource tracker. Nothing is forked to make these.
+    multiprocessing.Lock = multiprocessing.get_context("fork").Lock
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        multiprocessing.Lock = make_lock
+        logging.addLevelName(logging.WARNING, warning_name)
+        torch.multiprocessing.set_sharing_strategy(strategy)  # type: ignore[no-untyped-call]
+
+
+with _process_left_as_found():
+    import hivemind
+    from google.protobuf.message import DecodeError
+    from hivemind.dht.node import DHTNode
+    from hivemind.dht.routing import DHTID
+    from hivemind.p2p import P2PContext, PeerID
+    from hivemind.proto import dht_pb2
+    from hivemind.proto import p2pd_pb2 as daemon_messages
+    from hivemind.utils.multiaddr import Multiaddr
+
+__all__ = ["DAEMON_PATH", "DhtNode", "daemon_messages", "key_id", "pack_address", "unpack_address"]
+
+DAEMON_PATH = Path(hivemind.__file__).parent / "hivemind_cli" / "p2pd"
+
+_ID_BYTES = 20
+_MOST_NEIGHBOURS = 20
+
+
+def pack_address(text: str) -> bytes:
+    """Raises `ValueError` if it is no multiaddress."""
+    return bytes(Multiaddr(text).to_bytes())
+
+
+def unpack_address(packed: bytes) -> Address | None:
+    """None for the kinds of address that we do not use."""
+    try:
+        return Address.parse(str(Multiaddr(packed)))
+    except (ValueError, LookupError):
+        return None
+
+
+def key_id(key: bytes) -> int:
+    """Where the DHT files a key."""
+    return int.from_bytes(hashlib.sha1(key, usedforsecurity=False).digest())
+
+
+class Calls(Protocol):
+    """Requests with one reply each, which is how DHT nodes talk."""
+
+    async def call(self, peer_id: str, name: str, request: bytes) -> bytes: ...
+
+    async def serve(self, name: str, handler: Callable[[str, bytes], Awaitable[bytes]]) -> None: ...
+
+
+class _P2P:
+    """What a `DHTNode` uses of hivemind's `P2P`. That class cannot outlive its daemon, and this one can."""
+
+    def __init__(self, peer_id: str, calls: Calls) -> None:
+        self.peer_id = PeerID.from_base58(peer_id)
+        self._calls = calls
+
+    async def add_protobuf_handler(self, name: str, handler: Any, request_type: Any, **_: Any) -> None:
+        async def answer(remote: str, request: bytes) -> bytes:
+            context = P2PContext(name, self.peer_id, PeerID.from_base58(remote))
+            return bytes((await handler(request_type.FromString(request), context)).SerializeToString())
+
+        await self._calls.serve(name, answer)
+
+    async def call_protobuf_handler(self, peer: Any, name: str, request: Any, reply_type: Any) -> Any:
+        return reply_type.FromString(await self._calls.call(str(peer), name, request.SerializeToString()))
+
+
+class DhtNode:
+    """hivemind's `DHTNode`, which holds the routing table and serves others, and single requests to its like.
+
+    Its own `get` and `store` judge every expiry by this machine's clock and wait out each silent node, so
+    `Dht` does the searching. Requests raise `ConnectionError`, also for a reply that makes no sense.
+    """
+
+    def __init__(self, node: Any) -> None:
+        self._protocol = node.protocol
+        self._table = node.protocol.routing_table
+        self._as_sender = dht_pb2.NodeInfo()
+        self.peer_id = str(node.peer_id)
+
+    @classmethod
+    async def create(cls, peer_id: str, calls: Calls, *, client_mode: bool) -> Self:
+        # hivemind would draw the id from `random`, whose state is the host program's.
+        node_id = DHTID(key_id(peer_id_bytes(peer_id)))
+        return cls(await DHTNode.create(_P2P(peer_id, calls), node_id, client_mode=client_mode))
+
+    @property
+    def is_member(self) -> bool:
+        return bool(self._as_sender.node_id)
+
+    def set_member(self, member: bool) -> None:
+        """A member gives its node id in every message, and so enters others' tables. A client does not."""
+        node_id = self._protocol.node_id.to_bytes() if member else b""
+        self._as_sender = self._protocol.node_info = dht_pb2.NodeInfo(node_id=node_id)
+
+    def neighbours(self) -> dict[str, int]:
+        """The routing table, as node ids by peer id."""
+        return {str(peer): int(node) for node, peer in self._table.uid_to_peer_id.items()}
+
+    def forget(self, peer_id: str) -> None:
+        for node in [node for node, peer in self._table.uid_to_peer_id.items() if peer == peer_id]:
+            del self._table[node]
+
+    async def ping(self, peer_id: str) -> float:
+        """The time on the node's wall clock."""
+        return float((await self._request(peer_id, "rpc_ping", dht_pb2.PingRequest)).dht_time)
+
+    async def find(self, peer_id: str, keys: Sequence[int]) -> tuple[list[Shelf], dict[str, int]]:
+        """What the node holds under each key, and the nodes that it knows near the first."""
+        packed = [key.to_bytes(_ID_BYTES) for key in keys]
+        results = (await self._request(peer_id, "rpc_find", dht_pb2.FindRequest, keys=packed)).results
+        if len(results) != len(keys):
+            raise ConnectionError("its reply does not fit the request")
+        pairs = zip(results[0].nearest_peer_ids[:_MOST_NEIGHBOURS], results[0].nearest_node_ids, strict=False)
+        near = {peer_id_text(peer[:64]): int.from_bytes(node[:_ID_BYTES]) for peer, node in pairs}
+        return [_shelf(result) for result in results], near
+
+    async def store(self, peer_id: str, key: int, writes: Sequence[Entry]) -> bool:
+        """Whether the node took every write."""
+        reply = await self._request(
+            peer_id,
+            "rpc_store",
+            dht_pb2.StoreRequest,
+            keys=[key.to_bytes(_ID_BYTES)] * len(writes),
+            subkeys=[msgpack.packb(write.subkey) for write in writes],
+            # Packed once more, as hivemind's own `get` expects of any value.
+            values=[msgpack.packb(write.value) for write in writes],
+            expiration_time=[write.expiry for write in writes],
+            in_cache=[False] * len(writes),
+        )
+        return all(reply.store_ok)
+
+    async def _request(self, peer_id: str, method: str, request_type: Any, **fields: Any) -> Any:
+        if peer_id == self.peer_id:
+            context = P2PContext(method, self._protocol.p2p.peer_id, self._protocol.p2p.peer_id)
+            return await getattr(self._protocol, method)(request_type(**fields), context)
+        peer = PeerID.from_base58(peer_id)
+        request = request_type(peer=self._as_sender, **fields)
+        try:
+            reply = await getattr(self._protocol.get_stub(peer), method)(request)
+        except DecodeError:
+            raise ConnectionError("its reply cannot be read") from None
+        if len(reply.peer.node_id) != _ID_BYTES:
+            raise ConnectionError("it accepts no connections from others")
+        await self._protocol.update_routing_table(DHTID.from_bytes(reply.peer.node_id), peer)
+        return reply
+
+
+def _shelf(result: Any) -> Shelf:
+    if result.type == dht_pb2.FOUND_REGULAR:
+        return Shelf(blocked_until=result.expiration_time)
+    if result.type != dht_pb2.FOUND_DICTIONARY:
+        return Shelf()
+    # Read by hand: hivemind's dictionary type would drop what has expired by our clock.
+    try:
+        _, _, items = msgpack.unpackb(msgpack.unpackb(result.value).data, strict_map_key=False)
+        entries = (
+            Entry(subkey, _unwrapped(value), float(expiry))
+            for subkey, value, expiry in items
+            if isinstance(subkey, str)
+        )
+        return Shelf(tuple(entries))
+    except (ValueError, TypeError, AttributeError, msgpack.UnpackException):
+        return Shelf()
+
+
+def _unwrapped(value: Any) -> bytes:
+    """Empty for a value that is not ours, so that one of those does not spoil its neighbours."""
+    try:
+        inner = msgpack.unpackb(value)
+    except (ValueError, TypeError, msgpack.UnpackException):
+        return b""
+    return inner if isinstance(inner, bytes) else b""

@@ -1,0 +1,49 @@
+"""A peer's options."""
+
+from pathlib import Path
+from typing import Annotated, Self
+
+from pydantic import Field, PlainValidator, model_validator
+
+from collabopt.config import Config
+from collabopt.net.addresses import Address, parse_announce_maddrs, parse_host_maddrs, parse_initial_peers
+
+
+class PeerConfig(Config):
+    """`Peer` documents each option."""
+
+    initial_peers: Annotated[tuple[Address, ...], PlainValidator(parse_initial_peers)] = ()
+    host_maddrs: Annotated[tuple[Address, ...], PlainValidator(parse_host_maddrs)] = ()
+    announce_maddrs: Annotated[tuple[Address, ...], PlainValidator(parse_announce_maddrs)] = ()
+    identity_path: Path | None = None
+    client_mode: bool | None = None
+    upnp: bool = False
+    startup_timeout: Annotated[float, Field(gt=0)] = 45.0
+    use_relay: bool = False
+    use_auto_relay: bool = False
+    refresh_period: Annotated[float, Field(gt=0)] = 30.0
+
+    @model_validator(mode="after")
+    def _agree(self) -> Self:
+        if self.client_mode and (self.host_maddrs or self.announce_maddrs):
+            raise ValueError(
+                "client_mode=True accepts no connections, so host_maddrs and announce_maddrs cannot apply. "
+                "Leave out one or the other."
+            )
+        if self.use_auto_relay and not (self.use_relay and self.initial_peers):
+            raise ValueError(
+                "use_auto_relay asks the initial peers to relay for this one. "
+                "Give initial_peers and turn relaying on, or leave it out."
+            )
+        return self
+
+    @property
+    def listen_addresses(self) -> tuple[Address, ...]:
+        if self.client_mode or self.host_maddrs:
+            return self.host_maddrs
+        remote = [address for address in self.initial_peers if not address.is_loopback]
+        if not remote:
+            return (Address.tcp("127.0.0.1", 0),)
+        if any(address.family.endswith("6") for address in remote):
+            return (Address.tcp("0.0.0.0", 0), Address.tcp("::", 0))
+        return (Address.tcp("0.0.0.0", 0),)
