@@ -109,7 +109,7 @@ class Peer:
 
     @property
     def addresses(self) -> list[str]:
-        """What to give others as `initial_peers`, the widest reaching first. An outbound-only peer has none."""
+        """What to give others as `initial_peers`, the widest reaching first. Empty if outbound-only."""
         return self._connect()._addresses()
 
     @property

@@ -1,1 +1,47 @@
-"""The `collabopt` command."""
+"""The `collabopt` command.
+
+Each command imports torch and hivemind inside its function, so that `--help` waits for neither.
+"""
+
+from typing import Annotated
+
+import typer
+
+from collabopt.cli.bootstrap import bootstrap
+from collabopt.cli.options import Command, dashed
+from collabopt.cli.output import log_to_stderr
+from collabopt.errors import CollaboptError
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,  # Loading rich would triple the time that `--help` takes.
+    context_settings={"help_option_names": ["-h", "--help"], "token_normalize_func": dashed},
+)
+app.command(cls=Command)(bootstrap)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(f"collabopt {version('collabopt')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _collabopt(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """Train one PyTorch model together over the internet, with no master server."""
+
+
+def main() -> None:
+    log_to_stderr()
+    try:
+        app(prog_name="collabopt")
+    except CollaboptError as error:
+        raise SystemExit(f"Error: {error}") from None

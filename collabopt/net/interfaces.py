@@ -20,7 +20,7 @@ class Stream(Protocol):
         """Rises as bytes arrive, also in the middle of a long `read`."""
 
     async def read(self, size: int) -> bytearray:
-        """Exactly `size` bytes, in a buffer that the caller owns. After a cancelled read, close the stream."""
+        """Exactly `size` bytes, in a buffer that the caller owns. Close the stream if this is cancelled."""
 
     def write(self, *parts: Bytes) -> None:
         """Queue the parts, which must not change afterwards. Does nothing on a closed stream."""
@@ -29,7 +29,7 @@ class Stream(Protocol):
         """Wait until little is queued."""
 
     def close(self) -> None:
-        """Close both directions. What was written still reaches a reading peer; waiting calls fail at once."""
+        """Close both directions. What was written still reaches a reader; waiting calls fail at once."""
 
 
 StreamHandler = Callable[[Stream], None]

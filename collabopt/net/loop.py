@@ -72,7 +72,7 @@ class LoopThread:
         return unregister
 
     def stop(self) -> None:
-        """Safe from any thread, and in a finalizer, so it takes no lock. A forked child has nothing to stop."""
+        """Takes no lock, so it is safe in any thread or finalizer. A forked child has nothing to stop."""
         if os.getpid() != self._pid:
             return
         with suppress(RuntimeError):  # stopped already

@@ -1,0 +1,50 @@
+"""A bootstrap peer's part in a run: it coordinates and reduces, with no model or data."""
+
+import asyncio
+import logging
+
+from collabopt.errors import CollaboptError
+from collabopt.peer import Connection
+from collabopt.swarm.environment import Environment
+from collabopt.swarm.member import Member
+
+log = logging.getLogger(__name__)
+
+_RETRY_PAUSE = 10.0
+
+
+class Assistant:
+    """Stays in a run until the connection closes. No failure in one run ends the bootstrap peer."""
+
+    def __init__(self, run_id: str, connection: Connection) -> None:
+        self._run_id = run_id
+        self._connection = connection
+        self._environment = Environment(connection.transport, connection.directory)
+
+    async def start(self) -> None:
+        await self._enter()
+        self._supervisor = asyncio.create_task(self._supervise())
+        self._connection.on_close(self._stop)
+
+    async def _enter(self) -> None:
+        self._member = Member(self._run_id, None, self._environment)
+        await self._member.start()
+
+    async def _supervise(self) -> None:
+        while True:
+            await self._member.stopped()
+            error = self._member.error
+            log.error(
+                "Assisting run %r failed, and starts again in %g s. %s",
+                self._run_id,
+                _RETRY_PAUSE,
+                error,
+                exc_info=None if isinstance(error, CollaboptError) else error,
+            )
+            await self._member.stop()
+            await asyncio.sleep(_RETRY_PAUSE)
+            await self._enter()
+
+    async def _stop(self) -> None:
+        self._supervisor.cancel()
+        await self._member.stop()

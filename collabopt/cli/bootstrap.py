@@ -1,0 +1,152 @@
+"""`collabopt bootstrap`: the peer that others join through."""
+
+import logging
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from collabopt.cli.options import AsJson
+from collabopt.cli.output import print_result
+from collabopt.cli.signals import interrupted_once
+from collabopt.errors import ConfigError, NetworkError
+
+if TYPE_CHECKING:
+    from collabopt.peer import Peer
+
+log = logging.getLogger(__name__)
+
+# A fixed port keeps the printed address good over restarts. This one is below the ephemeral range.
+DEFAULT_PORT = 27182
+
+
+def bootstrap(
+    initial_peers: Annotated[
+        list[str] | None,
+        typer.Option(metavar="ADDRESS...", help="Peers of a network to join. With none, a new one begins."),
+    ] = None,
+    host_maddrs: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="ADDRESS...", help=f"Where to listen. By default /ip4/0.0.0.0/tcp/{DEFAULT_PORT}."
+        ),
+    ] = None,
+    announce_maddrs: Annotated[
+        list[str] | None,
+        typer.Option(metavar="ADDRESS...", help="Where others dial, if that is not where this peer listens."),
+    ] = None,
+    identity_path: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="The key file, made if missing. By default in your data folder."),
+    ] = None,
+    assist: Annotated[
+        list[str] | None,
+        typer.Option(metavar="RUN_ID", help="Coordinate and reduce for this run, with no model. Repeatable."),
+    ] = None,
+    no_relay: Annotated[bool, typer.Option("--no-relay", help="Do not act as a libp2p relay.")] = False,
+    use_auto_relay: Annotated[
+        bool, typer.Option("--use-auto-relay", help="Ask the initial peers to relay for this one.")
+    ] = False,
+    upnp: Annotated[bool, typer.Option("--upnp", help="Ask the router to forward the port.")] = False,
+    refresh_period: Annotated[
+        float, typer.Option(metavar="SECONDS", help="How often to check the routing table.")
+    ] = 30.0,
+    startup_timeout: Annotated[
+        float, typer.Option(metavar="SECONDS", help="How long to wait for an initial peer.")
+    ] = 45.0,
+    use_ipfs: Annotated[bool, typer.Option("--use-ipfs", hidden=True)] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Run a long-lived peer that others join through.
+
+    It prints its addresses, one a line and the widest reaching first, and runs until SIGINT or SIGTERM.
+    """
+    if use_ipfs:
+        raise ConfigError(
+            "--use-ipfs is not supported: collabopt never contacts the public IPFS network. "
+            "Give --initial-peers full addresses, of the form /ip4/HOST/tcp/PORT/p2p/PEER_ID."
+        )
+    runs = list(dict.fromkeys(assist or ()))
+    for run_id in runs:
+        if not (run_id.strip() and run_id.isprintable()):
+            raise ConfigError(f"--assist cannot use {run_id!r}. Give it the run_id that the trainers use.")
+    with interrupted_once(), suppress(KeyboardInterrupt):
+        from collabopt.peer import Peer
+
+        identity_path = (identity_path or _default_identity_path()).expanduser().absolute()
+        with Peer(
+            initial_peers,
+            host_maddrs=host_maddrs or _default_host_maddr(),
+            announce_maddrs=announce_maddrs,
+            identity_path=identity_path,
+            client_mode=False if use_auto_relay else None,
+            upnp=upnp,
+            startup_timeout=startup_timeout,
+            use_relay=not no_relay,
+            use_auto_relay=use_auto_relay,
+            refresh_period=refresh_period,
+        ) as peer:
+            _serve(peer, runs, identity_path, as_json)
+    log.info("Stopped.")
+
+
+def _serve(peer: "Peer", runs: list[str], identity_path: Path, as_json: bool) -> None:
+    addresses = peer.addresses
+    if not addresses:
+        raise NetworkError(
+            "Other peers cannot connect to this one, so nobody could join through it. "
+            "Open or forward a port, and name it in --host-maddrs and --announce-maddrs."
+        )
+    for run_id in runs:
+        from collabopt.cli.assist import Assistant
+
+        connection = peer._connect()
+        connection.run(Assistant(run_id, connection).start())
+        log.info("Assisting run %r.", run_id)
+    log.info("Listening, with the identity in %s. %s", identity_path, _describe_reach(addresses[0]))
+    fields = {"peer_id": peer.peer_id, "addresses": addresses, "identity_path": str(identity_path)}
+    print_result({**fields, "assisting": runs}, "\n".join(addresses), as_json=as_json)
+    while True:
+        time.sleep(0.2)  # Short, because a signal that reaches another thread does not end a sleep.
+
+
+def _describe_reach(widest: str) -> str:
+    from collabopt.net.addresses import Address
+
+    address = Address.parse(widest)
+    if address.is_public:
+        return "Give the first address to others as an initial peer."
+    if address.is_loopback:
+        return (
+            "Its address works on this machine only; "
+            f"--host-maddrs /ip4/0.0.0.0/tcp/{address.port} opens it to others."
+        )
+    return (
+        f"Its address works on this local network only. For the internet, forward port {address.port} "
+        f"and add --announce-maddrs /ip4/PUBLIC_IP/tcp/{address.port}."
+    )
+
+
+def _default_identity_path() -> Path:
+    from platformdirs import user_data_path
+
+    return user_data_path("collabopt") / "bootstrap.key"
+
+
+def _default_host_maddr() -> str:
+    import asyncio
+
+    from collabopt.net.addresses import Address
+    from collabopt.net.sockets import claim_port
+
+    try:
+        return str(asyncio.run(claim_port(Address.tcp("0.0.0.0", DEFAULT_PORT))))
+    except NetworkError:
+        log.warning(
+            "Port %d is in use, so a free one is taken, and the address will change at a restart. "
+            "--host-maddrs fixes another port.",
+            DEFAULT_PORT,
+        )
+        return str(Address.tcp("0.0.0.0", 0))
