@@ -1,0 +1,1 @@
+"""Test networks and the benchmark. They belong to the repository, not to the wheel."""
