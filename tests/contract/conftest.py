@@ -1,0 +1,18 @@
+import pytest
+import uvloop
+
+from tests.contract.networks import Libp2pNetwork
+
+# An implementation is an async context manager with `add(outbound_only=False)`, which returns a node
+# that has a `transport` and a `directory`, and `remove(node)`. The first node introduces the others.
+NETWORKS = {"libp2p": Libp2pNetwork}
+
+
+def pytest_asyncio_loop_factories():
+    return {"uvloop": uvloop.new_event_loop}
+
+
+@pytest.fixture(params=NETWORKS)
+async def network(request):
+    async with NETWORKS[request.param]() as network:
+        yield network
