@@ -1,13 +1,17 @@
 """Blocks of values, and the 16-bit scale that each one shares.
 
-A scale is a bfloat16, kept as its bit pattern in an int16. Its 8 significant bits times a code of up to 8
-bits fit in fp32, so decoding never rounds.
+A scale is a bfloat16, handled here as its bit pattern in an int16. Its 8 significant bits times a code of up
+to 8 bits fit in fp32, so decoding never rounds.
 """
 
 import torch
 
 from collabopt.codecs.base import PayloadError
 
+SMALLEST_SCALE = torch.finfo(torch.bfloat16).smallest_normal
+"""Keeps zeros from dividing by zero, and decoded values clear of denormals, which some hardware flushes."""
+ROUNDER = 1.5 * 2**23
+"""Adding this to a small fp32 rounds it, ties to even, and leaves the two's complement in the low bits."""
 NAN_SCALE = 0x7FC0
 """Marks a block that held NaN or inf, so that the receiver refuses it."""
 
@@ -25,6 +29,11 @@ def as_blocks(values: torch.Tensor, block: int) -> torch.Tensor:
     return values.view(-1, block)
 
 
+def block_peaks(blocks: torch.Tensor) -> torch.Tensor:
+    """Each row's largest magnitude, or NaN. Two reductions are quicker than one over a temporary."""
+    return torch.maximum(blocks.amax(1), blocks.amin(1).neg_())
+
+
 def multiply_blocks_(values: torch.Tensor, factors: torch.Tensor, block: int) -> None:
     """Multiply each block by its factor, in place. The last block may be short."""
     whole, rest = divmod(values.numel(), block)
@@ -40,18 +49,18 @@ def largest_scale(code_bits: int) -> int:
 
 def round_up_scales(magnitudes: torch.Tensor, largest: int) -> torch.Tensor:
     """The next scale at or above each fp32 magnitude, but at most `largest`."""
-    bits = magnitudes.view(torch.int32) & 0x7FFFFFFF
-    scales = ((bits.clamp(max=largest << 16) + 0xFFFF) >> 16).short()
-    return scales.masked_fill_(bits >= 0x7F800000, NAN_SCALE)
+    bits = magnitudes.view(torch.int32) & 0x7FFFFFFF  # -0.0 and NaN may carry a sign
+    scales = bits.clamp(max=largest << 16).add_(0xFFFF).bitwise_right_shift_(16)
+    return scales.masked_fill_(bits >= 0x7F800000, NAN_SCALE).short()
 
 
 def scale_values(scales: torch.Tensor) -> torch.Tensor:
     return scales.view(torch.bfloat16).float()
 
 
-def check_scales(scales: torch.Tensor, largest: int) -> None:
-    if scales.numel() and (scales & 0x7FFF).max().item() > largest:
-        raise PayloadError("a scale that is NaN, inf or large enough to overflow")
+def scales_within(scales: torch.Tensor, largest: int) -> bool:
+    """Whether no scale is NaN or, in magnitude, above `largest`."""
+    return not scales.numel() or (scales & 0x7FFF).max().item() <= largest
 
 
 def check_length(payload: torch.Tensor, expected: int) -> None:

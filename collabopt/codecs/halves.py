@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from collabopt.codecs.base import Codec, PayloadError
-from collabopt.codecs.blocks import as_blocks, ceil_div, check_length, multiply_blocks_
+from collabopt.codecs.blocks import as_blocks, block_peaks, ceil_div, check_length, multiply_blocks_
 
 _BLOCK = 1024
 _FP16_MAX = torch.finfo(torch.float16).max
@@ -30,7 +30,7 @@ class Float16(Codec):
     def encode(self, values: torch.Tensor) -> torch.Tensor:
         numel = values.numel()
         blocks = as_blocks(values, _BLOCK)
-        peaks = torch.maximum(blocks.amax(1), -blocks.amin(1))
+        peaks = block_peaks(blocks)
         # NaN and inf have the exponent above all finite values, so they land above _LARGEST_EXPONENT.
         exponents = (((peaks.view(torch.int32) >> 23) & 0xFF) - _FP16_MAX_EXPONENT).clamp_(min=1)
         scaled = blocks * _powers_of_two(2 * _FP32_BIAS - exponents)[:, None]

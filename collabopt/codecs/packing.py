@@ -28,6 +28,26 @@ def unpack_fields(packed: torch.Tensor, count: int, width: int) -> torch.Tensor:
     return fields.bitwise_and_((1 << width) - 1).view(-1)[:count]
 
 
+def nonzero_positions(values: torch.Tensor) -> torch.Tensor:
+    flags = values.bool()
+    if flags.is_cpu:
+        # NumPy's scan has no branch to mispredict, and is several times as fast as torch's.
+        return torch.from_numpy(flags.numpy().nonzero()[0])
+    return flags.nonzero().view(-1)
+
+
+def _pack_bitmap(positions: torch.Tensor, size: int) -> torch.Tensor:
+    flags = positions.new_zeros(8 * size, dtype=torch.uint8).index_fill_(0, positions, 1)
+    # The product gathers the lowest bit of each of a word's eight bytes in its top byte.
+    return flags.view(torch.int64).mul_(0x0102040810204080).bitwise_right_shift_(56).byte()
+
+
+def _unpack_bitmap(bitmap: torch.Tensor) -> torch.Tensor:
+    # The product repeats a byte eight times, and the mask keeps bit i of copy i.
+    words = bitmap.long().mul_(0x0101010101010101).bitwise_and_(0x8040201008040201 - 2**64)
+    return nonzero_positions(words.view(torch.uint8))
+
+
 def _shifts(width: int, device: torch.device) -> torch.Tensor:
     return torch.arange(0, 8 * width, width, device=device)
 
@@ -51,18 +71,18 @@ class PositionCode:
         if not self.size:
             return positions.new_empty(0, dtype=torch.uint8)
         width = self._width
-        marks = positions.new_zeros(self._marks(width))
         if not width:
-            return pack_fields(marks.index_fill_(0, positions, 1), 1)
-        marks.index_fill_(0, (positions >> width).add_(self._ranks(positions.device)), 1)
-        return torch.cat([pack_fields(marks, 1), pack_fields(positions & ((1 << width) - 1), width)])
+            return _pack_bitmap(positions, self.size)
+        marks = (positions >> width).add_(self._ranks(positions.device))
+        lower = positions & ((1 << width) - 1)
+        return torch.cat([_pack_bitmap(marks, self._marks_bytes(width)), pack_fields(lower, width)])
 
     def unpack(self, packed: torch.Tensor) -> torch.Tensor:
         if not self.size:
             return self._ranks(packed.device)
         width = self._width
-        boundary = fields_bytes(self._marks(width), 1)
-        marked = unpack_fields(packed[:boundary], 8 * boundary, 1).nonzero().view(-1)
+        boundary = self._marks_bytes(width)
+        marked = _unpack_bitmap(packed[:boundary])
         if marked.numel() != self._count:
             raise PayloadError(f"{marked.numel()} positions for {self._count} values")
         if not width:
@@ -79,11 +99,11 @@ class PositionCode:
         if positions[-1].item() >= self._numel:
             raise PayloadError(f"a position beyond the chunk's {self._numel} values")
 
-    def _marks(self, width: int) -> int:
-        return self._count + ((self._numel - 1) >> width) if width else self._numel
+    def _marks_bytes(self, width: int) -> int:
+        return ceil_div(self._count + ((self._numel - 1) >> width) if width else self._numel, 8)
 
     def _size(self, width: int) -> int:
-        return fields_bytes(self._marks(width), 1) + fields_bytes(self._count, width)
+        return self._marks_bytes(width) + fields_bytes(self._count, width)
 
     def _ranks(self, device: torch.device) -> torch.Tensor:
         return torch.arange(self._count, device=device)

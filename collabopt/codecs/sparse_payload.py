@@ -1,13 +1,12 @@
 """The bytes of a sparse chunk: a header, the blocks' scales, then the entries' codes and positions."""
 
 import struct
-from dataclasses import dataclass
 from typing import Self
 
 import torch
 
 from collabopt.codecs.base import PayloadError
-from collabopt.codecs.blocks import ceil_div, check_length, check_scales, largest_scale, scale_values
+from collabopt.codecs.blocks import ceil_div, check_length, largest_scale, scale_values, scales_within
 from collabopt.codecs.packing import PositionCode, fields_bytes, pack_fields, unpack_fields
 
 BLOCK_BITS = 12
@@ -23,13 +22,16 @@ _SCALES_PER_BLOCK = {COARSE: 2, FINE: 1}
 _HEADER = struct.Struct("<IH")
 
 
-@dataclass(frozen=True)
 class SparseLayout:
     """Where the parts lie when `count` of `numel` values are sent with codes of `bits` bits."""
 
-    numel: int
-    count: int
-    bits: int
+    def __init__(self, numel: int, count: int, bits: int) -> None:
+        self._count = count
+        self._bits = bits
+        self._positions = PositionCode(count, numel)
+        self._scales_end = _HEADER.size + 2 * _SCALES_PER_BLOCK[bits] * ceil_div(numel, BLOCK)
+        self._codes_end = self._scales_end + fields_bytes(count, bits)
+        self.size = self._codes_end + self._positions.size
 
     @classmethod
     def of(cls, payload: torch.Tensor, numel: int) -> Self:
@@ -40,49 +42,35 @@ class SparseLayout:
             raise PayloadError(f"{count} codes of {bits} bits for {numel} values")
         return cls(numel, count, bits)
 
-    @property
-    def size(self) -> int:
-        return self._codes_end + self._position_code().size
-
     def join(self, scales: torch.Tensor, codes: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
         return torch.cat(
             [
-                codes.new_tensor(list(_HEADER.pack(self.count, self.bits)), dtype=torch.uint8),
+                codes.new_tensor(list(_HEADER.pack(self._count, self._bits)), dtype=torch.uint8),
                 scales.view(-1).view(torch.uint8),
-                pack_fields(codes, COARSE) if self.bits == COARSE else codes.view(torch.uint8),
-                self._position_code().pack(positions),
+                pack_fields(codes, COARSE) if self._bits == COARSE else codes.view(torch.uint8),
+                self._positions.pack(positions),
             ]
         )
 
     def check(self, payload: torch.Tensor) -> None:
         check_length(payload, self.size)
-        check_scales(self._scales(payload), LARGEST_SCALE[self.bits])
-        self._position_code().check(payload[self._codes_end :])
+        if not scales_within(self._scales(payload), LARGEST_SCALE[self._bits]):
+            raise PayloadError("a scale that is NaN, inf or large enough to overflow")
+        self._positions.check(payload[self._codes_end :])
 
     def entries(self, payload: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """The positions and the values in a checked payload."""
-        positions = self._position_code().unpack(payload[self._codes_end :])
+        positions = self._positions.unpack(payload[self._codes_end :])
         scales = scale_values(self._scales(payload))
         codes = payload[self._scales_end : self._codes_end]
         blocks = positions >> BLOCK_BITS
-        if self.bits == FINE:
+        if self._bits == FINE:
             return positions, scales.index_select(0, blocks).mul_(codes.view(torch.int8))
         levels = scales.view(-1, 2)
         table = torch.cat([levels, -levels], dim=1).view(-1)
         return positions, table.index_select(
-            0, unpack_fields(codes, self.count, COARSE).add_(blocks, alpha=4)
+            0, unpack_fields(codes, self._count, COARSE).add_(blocks, alpha=4)
         )
-
-    @property
-    def _scales_end(self) -> int:
-        return _HEADER.size + 2 * _SCALES_PER_BLOCK[self.bits] * ceil_div(self.numel, BLOCK)
-
-    @property
-    def _codes_end(self) -> int:
-        return self._scales_end + fields_bytes(self.count, self.bits)
 
     def _scales(self, payload: torch.Tensor) -> torch.Tensor:
         return payload[_HEADER.size : self._scales_end].view(torch.int16)
-
-    def _position_code(self) -> PositionCode:
-        return PositionCode(self.count, self.numel)

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import torch
 
 from collabopt.codecs.base import Codec, PayloadError
-from collabopt.codecs.blocks import as_blocks, round_up_scales, scale_values
+from collabopt.codecs.blocks import as_blocks, block_peaks, round_up_scales, scale_values
+from collabopt.codecs.packing import nonzero_positions
 from collabopt.codecs.settings import require_between
 from collabopt.codecs.sparse_payload import BLOCK, BLOCK_BITS, COARSE, FINE, LARGEST_SCALE, SparseLayout
 
@@ -42,7 +43,7 @@ class TopK(Codec):
 
         # No code stands for zero, so zeros are left out. That also drops the last block's padding.
         columns, order = columns.sort(dim=1)
-        kept = chosen.gather(1, order).bool().view(-1).nonzero().view(-1)
+        kept = nonzero_positions(chosen.gather(1, order).view(-1))
         starts = torch.arange(0, blocks.numel(), BLOCK, device=values.device)
         positions = (columns + starts[:, None]).take(kept)
         scales = round_up_scales(levels, LARGEST_SCALE[COARSE])
@@ -51,11 +52,10 @@ class TopK(Codec):
 
     def encode_result(self, values: torch.Tensor) -> torch.Tensor:
         numel = values.numel()
-        blocks = as_blocks(values, BLOCK)
-        peaks = torch.maximum(blocks.amax(1), -blocks.amin(1))
+        peaks = block_peaks(as_blocks(values, BLOCK))
         scales = round_up_scales(peaks * (1 / _FINE_REACH), LARGEST_SCALE[FINE]).clamp_(min=1)
 
-        positions = values.nonzero().view(-1)
+        positions = nonzero_positions(values)
         entries = values.index_select(0, positions)
         steps = entries.abs().div_(scale_values(scales).index_select(0, positions >> BLOCK_BITS))
         # At least one step, so that every index of the union survives.
