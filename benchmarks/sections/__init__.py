@@ -1,0 +1,27 @@
+"""One module for each part of docs/performance.md.
+
+A section has `LIMIT`, the seconds after which it is stopped; `measure(quick)`, which returns plain JSON data;
+and `render(result)` and `targets(result)`, which turn that into Markdown and into `Target`s. One with a
+`plot(result, axes)` gets a panel in the page's figure.
+"""
+
+from importlib import import_module
+
+TIMED = [
+    "headline",
+    "links",
+    "shares",
+    "overhead",
+    "streaming",
+    "faults",
+    "codecs",
+    "step",
+    "growth",
+    "peers",
+]
+"""These need a quiet machine."""
+UNTIMED = ["memory", "compression", "diloco"]
+
+
+def load(name):
+    return import_module(f"{__name__}.{name}")
