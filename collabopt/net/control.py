@@ -63,9 +63,11 @@ class Control:
         reply = (await self._ask(type=pb.Request.IDENTIFY)).identify
         return peer_id_text(reply.id), list(filter(None, map(unpack_address, reply.addrs)))
 
+    async def connected_peers(self) -> set[bytes]:
+        return {peer.id for peer in (await self._ask(type=pb.Request.LIST_PEERS)).peers}
+
     async def is_connected(self, peer_id: str) -> bool:
-        wanted = peer_id_bytes(peer_id)
-        return any(peer.id == wanted for peer in (await self._ask(type=pb.Request.LIST_PEERS)).peers)
+        return peer_id_bytes(peer_id) in await self.connected_peers()
 
     async def connect(self, peer_id: str, addresses: Iterable[Address]) -> None:
         try:

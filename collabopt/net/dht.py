@@ -25,7 +25,6 @@ _NEIGHBOUR_PATIENCE, _STRANGER_PATIENCE, _SEARCH_LIMIT = 3.0, 0.75, 6.0
 # A request goes on after the search has stopped waiting, so that a slow node is still learnt of.
 _VISIT_LIMIT = 10.0
 _SILENCE_KEPT = 30.0
-_CLOCK_KEPT = 10.0
 _MOST_VISITS = 128
 _MOST_REMEMBERED = 512
 
@@ -39,10 +38,10 @@ class Holding:
     now: float
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Visit:
     task: asyncio.Task[None]
-    awaited_until: float
+    awaited_until: float = 0.0
 
 
 class Dht:
@@ -60,14 +59,13 @@ class Dht:
         self._tasks = Tasks()
         self._contacts: dict[str, Contact] = {}
         self._silent_since: dict[str, float] = {}
-        self._clocks: dict[str, tuple[float, float]] = {}  # our loop's time, and the node's wall clock then
 
     async def greet(self, contact: Contact) -> None:
         """Enter the DHT through a peer, or raise `ConnectionError`."""
         await self._transport.connect(contact)
         try:
             async with asyncio.timeout(_VISIT_LIMIT):
-                await self._time_at(contact.id)
+                await self._node.ping(contact.id)
         except TimeoutError:
             raise ConnectionError("it does not reply") from None
 
@@ -81,6 +79,7 @@ class Dht:
         self, keys: Sequence[int], then: Callable[[Holding], Awaitable[None]] | None = None
     ) -> list[Holding]:
         """Visit the nodes near the first key, and call `then` as each answers. Never fails."""
+        await self._node.forget_departed()
         holdings: list[Holding] = []
         neighbours = self._node.neighbours()
         known = dict(neighbours)
@@ -96,12 +95,17 @@ class Dht:
 
         def start(peer_id: str) -> None:
             if peer_id not in visits and len(visits) < _MOST_VISITS:
-                patience = self._patience(peer_id, peer_id in neighbours)
                 task = self._tasks.spawn(self._bounded(peer_id, lambda: visit(peer_id)))
-                visits[peer_id] = _Visit(task, self._loop.time() + patience)
+                visits[peer_id] = _Visit(task)
+
+        def ask(peer_id: str) -> None:
+            start(peer_id)
+            if peer_id in visits and not visits[peer_id].awaited_until:
+                patience = self._patience(peer_id, peer_id in neighbours)
+                visits[peer_id].awaited_until = self._loop.time() + patience
 
         def is_worth_asking(peer_id: str) -> bool:
-            if peer_id not in visits:
+            if peer_id not in visits or not visits[peer_id].awaited_until:
                 return peer_id != self._node.peer_id and (
                     peer_id in neighbours or not self._is_silent(peer_id)
                 )
@@ -109,11 +113,13 @@ class Dht:
             waiting = not visit.task.done() and self._loop.time() < visit.awaited_until
             return waiting or any(holding.peer_id == peer_id for holding in holdings)
 
-        for peer_id in self._starting_points(len(neighbours)):
-            start(peer_id)
+        for peer_id in [self._node.peer_id] * self._node.is_member + list(self._initial_peers):
+            ask(peer_id)
+        for peer_id in self._ways_back_in(len(neighbours)):
+            start(peer_id)  # Not waited for: most have left, if nobody names them.
         while (now := self._loop.time()) < deadline:
             for peer_id in sorted(filter(is_worth_asking, known), key=lambda p: known[p] ^ keys[0])[:_WIDTH]:
-                start(peer_id)
+                ask(peer_id)
             pending = [visit for visit in visits.values() if not visit.task.done()]
             if any(holding.peer_id != self._node.peer_id for holding in holdings):
                 wake = min((v.awaited_until for v in pending if v.awaited_until > now), default=None)
@@ -124,13 +130,13 @@ class Dht:
             tasks = [visit.task for visit in pending]
             await asyncio.wait(tasks, timeout=min(wake, deadline) - now, return_when=asyncio.FIRST_COMPLETED)
         for peer_id, late in visits.items():
-            if not late.task.done():
+            if late.awaited_until and not late.task.done():
                 self._mark_silent(peer_id)
         return list(holdings)
 
     async def store(self, peer_id: str, key: int, entries: Sequence[Entry]) -> None:
         if not await self._node.store(peer_id, key, entries):
-            self._clocks.pop(peer_id, None)  # Its clock may have been set since we read it.
+            log.debug("DHT node %s refused a record", peer_id)
 
     async def refresh(self) -> None:
         """Meet the nodes near us and near a random key, and drop those that have left."""
@@ -141,7 +147,7 @@ class Dht:
         """Ping the whole routing table, so that newcomers are not sent to the departed."""
 
         async def check(peer_id: str) -> None:
-            await self._bounded(peer_id, lambda: self._time_at(peer_id))
+            await self._bounded(peer_id, lambda: self._node.ping(peer_id))
 
         await asyncio.gather(*map(check, self._node.neighbours()))
 
@@ -150,18 +156,15 @@ class Dht:
         for peer_id in self._node.neighbours():
             self._node.forget(peer_id)
         self._silent_since.clear()
-        self._clocks.clear()
 
     async def close(self) -> None:
         await self._tasks.cancel()
 
-    def _starting_points(self, table_size: int) -> list[str]:
-        points = [self._node.peer_id] if self._node.is_member else []
-        points += self._initial_peers
-        if table_size < _WIDTH:
-            recent = [peer for peer in reversed(self._contacts) if not (table_size and self._is_silent(peer))]
-            points += recent[:_WIDTH]
-        return points
+    def _ways_back_in(self, table_size: int) -> list[str]:
+        if table_size >= _WIDTH:
+            return []
+        recent = [peer for peer in reversed(self._contacts) if not (table_size and self._is_silent(peer))]
+        return recent[:_WIDTH]
 
     def _patience(self, peer_id: str, is_neighbour: bool) -> float:
         if is_neighbour or peer_id == self._node.peer_id:
@@ -173,7 +176,6 @@ class Dht:
 
     def _mark_silent(self, peer_id: str) -> None:
         _keep(self._silent_since, peer_id, self._loop.time())
-        self._clocks.pop(peer_id, None)
         self._node.forget(peer_id)
 
     async def _bounded(self, peer_id: str, requests: Callable[[], Awaitable[object]]) -> None:
@@ -192,19 +194,20 @@ class Dht:
         contact = self._initial_peers.get(peer_id) or self._contacts.get(peer_id)
         if contact is not None and not connected:
             await self._transport.connect(contact)
-        shelves, near = await self._node.find(peer_id, keys)
-        return Holding(peer_id, shelves, await self._time_at(peer_id)), near
+        # The clock is read anew each time, because it jumps when it is set or a lid opens.
+        clock = self._tasks.spawn(self._clock_lead(peer_id))
+        try:
+            shelves, near = await self._node.find(peer_id, keys)
+            return Holding(peer_id, shelves, await clock + self._loop.time()), near
+        finally:
+            clock.cancel()
 
-    async def _time_at(self, peer_id: str) -> float:
-        """The node's wall clock, which its records expire by. Ours plays no part."""
-        read_at, time = self._clocks.get(peer_id, (-math.inf, 0.0))
-        if self._loop.time() - read_at > _CLOCK_KEPT:
-            time = await self._node.ping(peer_id)
-            read_at = self._loop.time()
-            if not math.isfinite(time):
-                raise ConnectionError("its clock makes no sense")
-            _keep(self._clocks, peer_id, (read_at, time))
-        return time + self._loop.time() - read_at
+    async def _clock_lead(self, peer_id: str) -> float:
+        """How far the node's wall clock, which its records expire by, is ahead of our loop's."""
+        time = await self._node.ping(peer_id)
+        if not math.isfinite(time):
+            raise ConnectionError("its clock makes no sense")
+        return time - self._loop.time()
 
 
 def _keep(recent: dict[str, Value], peer_id: str, value: Value) -> None:

@@ -2,10 +2,12 @@
 
 import hashlib
 import logging
+import math
 import multiprocessing
+import time
 import warnings
 from collections.abc import Awaitable, Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Protocol, Self
 
@@ -49,6 +51,9 @@ DAEMON_PATH = Path(hivemind.__file__).parent / "hivemind_cli" / "p2pd"
 
 _ID_BYTES = 20
 _MOST_NEIGHBOURS = 20
+_ROLL_CALL_PERIOD = 0.1
+
+ConnectedPeers = Callable[[], Awaitable[set[bytes]]]
 
 
 def pack_address(text: str) -> bytes:
@@ -82,10 +87,13 @@ class _P2P:
 
     def __init__(self, peer_id: str, calls: Calls) -> None:
         self.peer_id = PeerID.from_base58(peer_id)
+        self.before_reply: Callable[[], Awaitable[None]] | None = None
         self._calls = calls
 
     async def add_protobuf_handler(self, name: str, handler: Any, request_type: Any, **_: Any) -> None:
         async def answer(remote: str, request: bytes) -> bytes:
+            if self.before_reply is not None:
+                await self.before_reply()
             context = P2PContext(name, self.peer_id, PeerID.from_base58(remote))
             return bytes((await handler(request_type.FromString(request), context)).SerializeToString())
 
@@ -102,17 +110,24 @@ class DhtNode:
     `Dht` does the searching. Requests raise `ConnectionError`, also for a reply that makes no sense.
     """
 
-    def __init__(self, node: Any) -> None:
+    def __init__(self, node: Any, connected_peers: ConnectedPeers) -> None:
+        self._connected_peers = connected_peers
+        self._last_roll_call = -math.inf
         self._protocol = node.protocol
+        self._protocol.p2p.before_reply = self.forget_departed
         self._table = node.protocol.routing_table
         self._as_sender = dht_pb2.NodeInfo()
         self.peer_id = str(node.peer_id)
 
     @classmethod
-    async def create(cls, peer_id: str, calls: Calls, *, client_mode: bool) -> Self:
+    async def create(
+        cls, peer_id: str, calls: Calls, connected_peers: ConnectedPeers, *, client_mode: bool
+    ) -> Self:
         # hivemind would draw the id from `random`, whose state is the host program's.
         node_id = DHTID(key_id(peer_id_bytes(peer_id)))
-        return cls(await DHTNode.create(_P2P(peer_id, calls), node_id, client_mode=client_mode))
+        return cls(
+            await DHTNode.create(_P2P(peer_id, calls), node_id, client_mode=client_mode), connected_peers
+        )
 
     @property
     def is_member(self) -> bool:
@@ -130,6 +145,21 @@ class DhtNode:
     def forget(self, peer_id: str) -> None:
         for node in [node for node, peer in self._table.uid_to_peer_id.items() if peer == peer_id]:
             del self._table[node]
+
+    async def forget_departed(self) -> None:
+        """Drop the neighbours whose connection has ended, so that no search is sent to wait for them.
+
+        One that is still running enters the table again with its next request.
+        """
+        if time.monotonic() - self._last_roll_call < _ROLL_CALL_PERIOD:
+            return
+        self._last_roll_call = time.monotonic()
+        neighbours = list(self._table.uid_to_peer_id.items())
+        with suppress(ConnectionError):
+            connected = await self._connected_peers()
+            for node, peer in neighbours:
+                if peer.to_bytes() not in connected and node in self._table:
+                    del self._table[node]
 
     async def ping(self, peer_id: str) -> float:
         """The time on the node's wall clock."""

@@ -89,7 +89,9 @@ class Host:
         config, peer_id = self._config, self.transport.contact.id
         # Several bootstrap peers are often started with one list, which names each of them too.
         self._initial_peers = [peer for peer in contacts_of(config.initial_peers) if peer.id != peer_id]
-        self._node = await DhtNode.create(peer_id, self._calls, client_mode=bool(config.client_mode))
+        self._node = await DhtNode.create(
+            peer_id, self._calls, self._control.connected_peers, client_mode=bool(config.client_mode)
+        )
         self._dht = Dht(self._node, self.transport, self._initial_peers)
         self._cleanup.push_async_callback(self._dht.close)
         self.directory = DhtDirectory(self._dht)
