@@ -1,13 +1,18 @@
 """Real libp2p hosts on the test's own event loop, and what the network tests share."""
 
 import asyncio
+import os
 import secrets
+import signal
 import socket
-from contextlib import contextmanager
+import subprocess
+import time
+from contextlib import asynccontextmanager, contextmanager, suppress
 
 import psutil
 
 from collabopt.net.addresses import peer_id_text
+from collabopt.net.hivemind_adapter import DHTNode
 from collabopt.net.host import Host
 from collabopt.net.settings import PeerConfig
 
@@ -38,6 +43,18 @@ class Libp2pNetwork:
 
     async def __aexit__(self, *_):
         await asyncio.gather(*map(self.remove, list(self.hosts)))
+
+
+@asynccontextmanager
+async def stock_node(*initial_peers, **options):
+    """One of hivemind's own DHT nodes, kept to loopback."""
+    node = await DHTNode.create(
+        initial_peers=initial_peers, host_maddrs=[LOOPBACK], nat_port_map=False, **options
+    )
+    try:
+        yield node
+    finally:
+        await node.shutdown()
 
 
 def address_of(host):
@@ -73,6 +90,40 @@ async def until(condition):
     async with asyncio.timeout(PATIENCE):
         while not condition():
             await asyncio.sleep(0.01)
+
+
+def wait_for(condition, patience=PATIENCE):
+    deadline = time.monotonic() + patience
+    while not condition():
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.01)
+
+
+def has_ended(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+@contextmanager
+def running(*argv, **options):
+    """A program in a process group of its own, as a shell starts it. The whole group ends with the block."""
+    pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
+    with subprocess.Popen(argv, text=True, start_new_session=True, **pipes, **options) as process:
+        try:
+            yield process
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+
+
+def free_address():
+    """For a peer that must be named before it starts. Below the ephemeral range, no dial takes the port."""
+    while True:
+        with suppress(OSError), socket.socket() as probe:
+            probe.bind(("127.0.0.1", 10_000 + secrets.randbelow(17_000)))
+            return f"/ip4/127.0.0.1/tcp/{probe.getsockname()[1]}"
 
 
 async def accepting(node, protocol):
