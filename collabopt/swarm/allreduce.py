@@ -13,7 +13,7 @@ from collabopt.codecs.base import Codec, PayloadError
 from collabopt.protocol.messages import Part
 from collabopt.protocol.records import Plan, Seat, digest_of
 from collabopt.protocol.spec import Chunk, Layout, divide
-from collabopt.swarm.environment import now
+from collabopt.swarm.environment import Offload, now
 from collabopt.swarm.history import Result
 from collabopt.swarm.link import Link, LocalLink, Payload, PeerError
 from collabopt.swarm.mesh import OPENING_BYTES, Mesh, Window
@@ -68,12 +68,12 @@ class AllReduce:
         self.rates: dict[str, float] = {}
         self._layout, self._seat, self._mesh = layout, seat, mesh
 
-    async def run(self) -> None:
+    async def run(self, offload: Offload) -> None:
         """Fill in the result, or raise a group that holds a `PeerError`."""
         digests: list[bytes] = []
         for number, chunks in enumerate(self._layout.chunks):
             if self.contribution is not None:
-                await self.contribution.begin(self.result)
+                await self.contribution.begin(self.result, offload)
             phase = _Phase(number, chunks, [bytearray()] * len(chunks), [b""] * len(chunks))
             await self._run_phase(phase)
             self.result.append(phase.results)

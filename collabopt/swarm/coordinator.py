@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 from collabopt.protocol.contact import Contact
 from collabopt.protocol.messages import Bye, Done, Failed, Join, Level, Progress, Ready, Refusal, Roster, Sync
-from collabopt.protocol.records import MAX_MEMBERS, Head
+from collabopt.protocol.records import MAX_MEMBERS, Head, Record
 from collabopt.protocol.spec import RunSpec
 from collabopt.swarm.allreduce import codec_for
 from collabopt.swarm.environment import now
@@ -158,7 +158,7 @@ class Coordinator:
                 Roster(members=contacts, trainers=trainers, spec=self.spec) if assists else roster
             )
 
-    def _handle(self, member: Attendee, message: Progress | Ready | Done | Failed) -> None:
+    def _handle(self, member: Attendee, message: Record) -> None:
         match message:
             case Progress() if member.progress is not None and message.commits_seen == member.commits_sent:
                 if message.head != member.progress.head or message.standing != member.progress.standing:

@@ -54,11 +54,11 @@ class Donor:
         async with self._pinning:
             snapshot, history = self._pinned(), self._history()
             if snapshot is None or history is None or history.after(snapshot.head) is None:
-                snapshot, _ = await self._network.env.offload(self.take_snapshot)
+                snapshot, _ = await self._network.env.offload(self._take_snapshot)
                 self._pinned = weakref.ref(snapshot)
             return snapshot
 
-    def take_snapshot(self) -> tuple[Snapshot, Manifest]:
+    def _take_snapshot(self) -> tuple[Snapshot, Manifest]:
         snapshot = self._replica.snapshot()
         return snapshot, snapshot.manifest
 

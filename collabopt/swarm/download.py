@@ -5,6 +5,7 @@ import logging
 from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import ExitStack, closing
+from functools import partial
 from math import prod
 
 import numpy
@@ -13,6 +14,7 @@ from collabopt.errors import StateError
 from collabopt.protocol.contact import Contact
 from collabopt.protocol.messages import Manifest, Pin, Want
 from collabopt.protocol.records import digest_of
+from collabopt.swarm.environment import Offload
 from collabopt.swarm.link import Link, Payload, PeerError
 from collabopt.swarm.network import PATIENCE
 from collabopt.swarm.replica import SNAPSHOT_CHUNK, Replica, Snapshot
@@ -32,14 +34,16 @@ Opener = Callable[[Contact], Awaitable[Link]]
 class Download:
     """Chunks are kept by digest, so another try, even at another commit, fetches only what it lacks."""
 
-    def __init__(self, replica: Replica, open_link: Opener) -> None:
-        self._replica, self._open = replica, open_link
+    def __init__(self, replica: Replica, open_link: Opener, offload: Offload) -> None:
+        self._replica, self._open, self._offload = replica, open_link, offload
         self._have: dict[bytes, Payload | Callable[[], bytes]] = {}
 
-    def seed(self, own: Snapshot) -> None:
+    async def seed(self) -> None:
         """Our own state may hold much of the donors', such as frozen weights."""
-        for index, digest in enumerate(own.manifest.digests):
-            self._have[digest] = lambda index=index: own.chunk(index)  # type: ignore[misc]
+        own = await self._offload(self._replica.snapshot)
+        manifest = await self._offload(lambda: own.manifest)
+        for index, digest in enumerate(manifest.digests):
+            self._have[digest] = partial(own.chunk, index)
 
     async def run(self, donors: Sequence[Contact]) -> Snapshot:
         """The state of one of the donors, or a `PeerError`."""
@@ -72,7 +76,8 @@ class Download:
                 link = links.enter_context(closing(await self._open(donor)))
                 link.send(Pin())
                 manifest = await link.receive(Manifest, patience=DONOR_PATIENCE)
-                offers.append((link, manifest, self._measure(donor, manifest)))
+                size = await self._measure(donor, manifest)
+                offers.append((link, manifest, size))
             except PeerError as error:
                 errors.append(error)
             else:
@@ -89,9 +94,9 @@ class Download:
             raise errors[0]
         return offers
 
-    def _measure(self, donor: Contact, manifest: Manifest) -> int:
+    async def _measure(self, donor: Contact, manifest: Manifest) -> int:
         try:
-            size = self._replica.measure(manifest.header)
+            size = await self._offload(lambda: self._replica.measure(manifest.header))
         except StateError as error:
             raise PeerError(
                 donor.id, f"offered a state that we cannot use: {error}", bad_input=True

@@ -1,23 +1,29 @@
 """Everything outside a member that it depends on. Time is the running event loop's."""
 
 import asyncio
-import random
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
-from typing import Any
+from random import Random
+from typing import Protocol, TypeVar
 
 from collabopt.net.interfaces import Directory, Transport
+
+T = TypeVar("T")
+
+
+class Offload(Protocol):
+    def __call__(self, work: Callable[[], T], /) -> Awaitable[T]: ...
 
 
 @dataclass(frozen=True)
 class Environment:
     transport: Transport
     directory: Directory
-    random: random.Random = field(default_factory=random.Random)
+    random: Random = field(default_factory=Random)
     wall_clock: Callable[[], float] = time.time
     """Only ever compared with itself: unlike the loop's clock, it runs on while a lid is closed."""
-    offload: Callable[[Callable[[], Any]], Awaitable[Any]] = asyncio.to_thread
+    offload: Offload = asyncio.to_thread
     """Runs work that would keep the loop from its heartbeats."""
 
 

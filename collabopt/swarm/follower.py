@@ -55,8 +55,9 @@ class Follower:
         self._target: Sync | None = None
         self._level_from: Sequence[Contact] = ()
         self._ahead: dict[bytes, Entry] = {}
-        self._download = Download(replica, open_link)
+        self._download = Download(replica, open_link, env.offload)
         self._downloads = self._tries = 0
+        self._refreshing = False
         self._changed = Signal()
 
     @property
@@ -79,6 +80,8 @@ class Follower:
         self._target = target
         if target and self.has_history and target.head == self.head:
             self._arrive()
+        elif self._is_behind():
+            self.replica.arrived(False)
         self._changed.notify()
 
     def level_with(self, donors: Sequence[Contact]) -> None:
@@ -95,7 +98,7 @@ class Follower:
             self._ahead[entry.plan.parent.id] = entry
 
     def trim_log(self) -> None:
-        if not self._level_from:
+        if not self._level_from and not self._refreshing:
             self.history.trim(self.replica.applied.epoch)
 
     # Moving the head
@@ -124,7 +127,7 @@ class Follower:
         if self.standing != "idle":
             self._stand("holding")
             self._downloads = self._tries = 0
-            self.replica.arrived()
+            self.replica.arrived(True)
 
     def _stand(self, standing: Standing) -> None:
         if standing != self.standing:
@@ -206,6 +209,7 @@ class Follower:
                 if entry.plan.parent == self.head:
                     self._advance(entry)
                     self.replica.waiting_for(f"the latest commits (at epoch {self.head.epoch})")
+        assert isinstance(message, LogEnd)
         if not self._is_behind():
             if self._target is not None:
                 self._arrive()
@@ -255,15 +259,37 @@ class Follower:
             log.info("Loaded the state of run %r at epoch %d", self._run_id, snapshot.head.epoch)
             self.adopt(snapshot)
 
+    async def _download_difference(self, donors: Sequence[Contact]) -> Snapshot:
+        download = Download(self.replica, self._open, self._env.offload)
+        await download.seed()
+        return await download.run(donors)
+
+    async def refresh(self, others: Sequence[Contact]) -> bool:
+        """Load another member's state, unless that would lose commits."""
+        self._refreshing = True
+        try:
+            for donor in others:
+                try:
+                    snapshot = await self._download_difference([donor])
+                except PeerError as error:
+                    log.info("No state from %s", error)
+                    continue
+                since = self.history.after(snapshot.head)
+                if since is not None or best_history([self.head, snapshot.head]) != self.head:
+                    self.adopt(snapshot)
+                    for entry in since or ():
+                        self._advance(entry)
+                    return True
+            return False
+        finally:
+            self._refreshing = False
+            self.replica.waiting_for(None)
+
     async def _level(self) -> None:
         """Swap our state for the donors' at the same commit, without leaving the rounds."""
         donors = self._level_from
         try:
-            download = Download(self.replica, self._open)
-            own = await self._env.offload(self.replica.snapshot)
-            await self._env.offload(lambda: own.manifest)
-            download.seed(own)
-            snapshot = await download.run(donors)
+            snapshot = await self._download_difference(donors)
             deadline = now() + PATIENCE
             while self.head.epoch < snapshot.head.epoch and now() < deadline and not self._is_behind():
                 await self._changed.wait(TICK)

@@ -25,11 +25,12 @@ def result_digest(result: Result) -> bytes:
 
 @dataclass(frozen=True)
 class Cost:
-    """What a round took on this peer."""
+    """What a round took on this peer, and under whom if it took part."""
 
     seconds: float = 0.0
     bytes_sent: int = 0
     bytes_received: int = 0
+    coordinator: str | None = None
 
 
 @dataclass(frozen=True)

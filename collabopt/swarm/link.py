@@ -8,8 +8,9 @@ from collabopt.net.interfaces import Bytes, Stream
 from collabopt.protocol import framing
 from collabopt.protocol.framing import HEADER, MAX_MESSAGE_BYTES, Kind, ProtocolError
 from collabopt.protocol.messages import Message
+from collabopt.protocol.records import Record
 
-M = TypeVar("M", bound=Message)
+M = TypeVar("M", bound=Record)
 Payload = bytearray | memoryview
 
 MAX_FRAMES_PER_TICK = 10_000

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections.abc import Awaitable, Callable
 from contextlib import closing, suppress
 
 from collabopt.errors import MismatchError, NetworkError
@@ -49,6 +50,7 @@ class Member:
         self._roster: tuple[Contact, ...] = ()
         self._run_spec: RunSpec | None = None
         self._just_woke = self._leaving = False
+        self._stop_listening: Callable[[], Awaitable[None]] | None = None
         self._changed = Signal()
         self.error: BaseException | None = None
         self._follower: Follower | None = None
@@ -96,7 +98,8 @@ class Member:
         await self._tasks.join()
         with suppress(TimeoutError):
             async with asyncio.timeout(GOODBYE_SECONDS):
-                await self._stop_listening()
+                if self._stop_listening is not None:
+                    await self._stop_listening()
                 await self._env.directory.withdraw(self._run_id, self._election.contact)
 
     async def stopped(self) -> None:
@@ -107,10 +110,10 @@ class Member:
         assert self._follower is not None
         self._follower.adopt(snapshot)
 
-    def refresh(self) -> bool:
-        """Load the state of the other members afresh. False if there are none."""
+    async def refresh(self) -> bool:
+        """Load the state of the other members afresh. False if none has one to give."""
         others = [contact for contact in self._roster if contact.id != self._network.me]
-        return self._follower is not None and self._follower.refresh(others)
+        return self._follower is not None and await self._follower.refresh(others)
 
     def _fail(self, error: BaseException) -> None:
         if self.error is None:
@@ -223,12 +226,13 @@ class Member:
         welcome = await link.receive(Roster, Refusal, patience=PATIENCE)
         if isinstance(welcome, Refusal):
             raise self._refused(welcome, link.remote)
+        assert isinstance(welcome, Roster)
         allegiance = Allegiance(coordinator, link)
         self._on_roster(allegiance, welcome)
         self._election.follow(allegiance)
         self._waiting_for(None)
         self._session = Session(
-            link, self._network.me, self._follower, self._spec, self._mesh, self._right_of_way, self._tasks
+            link, self._env, self._follower, self._spec, self._mesh, self._right_of_way, self._tasks
         )
         try:
             bye = await self._session.run(lambda roster: self._on_roster(allegiance, roster))
@@ -254,8 +258,8 @@ class Member:
             return MismatchError(explain_mismatch(self._replica.spec, refusal.spec, self._run_id))
         if refusal.cause == "identity":
             return NetworkError(
-                f"Another live peer of run {self._run_id!r} has this identity ({self._env.transport.identity})."
-                "\nStop that peer, or give this one its own identity_path."
+                f"Another live peer of run {self._run_id!r} has this identity "
+                f"({self._env.transport.identity}).\nStop that peer, or give this one its own identity_path."
             )
         return PeerError(coordinator, "has no room" if refusal.cause == "full" else "no longer coordinates")
 

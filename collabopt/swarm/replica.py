@@ -12,6 +12,7 @@ import torch
 from collabopt.protocol.messages import Audit, Manifest, Tally
 from collabopt.protocol.records import Head, digest_of
 from collabopt.protocol.spec import Chunk, RunSpec
+from collabopt.swarm.environment import Offload
 from collabopt.swarm.history import Entry, Result
 
 SNAPSHOT_CHUNK = 1 << 19
@@ -28,6 +29,11 @@ class Snapshot:
     @cached_property
     def _offsets(self) -> list[int]:
         return [0, *accumulate(len(part) for part in self.parts)]
+
+    def view(self, start: int, size: int) -> memoryview:
+        """Bytes that lie within one part, as each tensor's do."""
+        part = bisect_right(self._offsets, start) - 1
+        return self.parts[part][start - self._offsets[part] :][:size]
 
     def chunk(self, index: int) -> bytes:
         start, stop = index * SNAPSHOT_CHUNK, min((index + 1) * SNAPSHOT_CHUNK, self._offsets[-1])
@@ -49,7 +55,7 @@ class Snapshot:
 class Contribution(Protocol):
     """One attempt's view of what a replica has sealed. Making it changes nothing in the replica."""
 
-    async def begin(self, earlier: Result) -> None:
+    async def begin(self, earlier: Result, offload: Offload) -> None:
         """Prepare the phase that follows those results."""
 
     def encode(self, chunk: Chunk) -> torch.Tensor:
@@ -127,7 +133,7 @@ class Replica(Protocol):
         """Called off the loop."""
 
     def measure(self, header: bytes) -> int:
-        """The size of the bytes that go with a stranger's header. `StateError` unless we can load them."""
+        """The size of the bytes that go with a stranger's header, or `StateError`. Called off the loop."""
 
     def load(self, snapshot: Snapshot) -> None:
         """Queue a move to another place in history."""
@@ -137,8 +143,8 @@ class Replica(Protocol):
 
     # News for whoever waits
 
-    def arrived(self) -> None:
-        """The history is the run's, up to its latest commit."""
+    def arrived(self, arrived: bool) -> None:
+        """Whether the history is the run's, up to its latest commit."""
 
     def waiting_for(self, what: str | None) -> None: ...
 

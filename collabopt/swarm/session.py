@@ -22,7 +22,7 @@ from collabopt.protocol.messages import (
 )
 from collabopt.protocol.spec import RunSpec
 from collabopt.swarm.allreduce import AllReduce
-from collabopt.swarm.environment import now
+from collabopt.swarm.environment import Environment, now
 from collabopt.swarm.follower import Follower, Prepared
 from collabopt.swarm.history import Cost, Entry
 from collabopt.swarm.link import Link, PeerError
@@ -56,14 +56,14 @@ class Session:
     def __init__(
         self,
         link: Link,
-        me: str,
+        env: Environment,
         follower: Follower | None,
         spec: Callable[[], RunSpec | None],
         mesh: Mesh,
         right_of_way: RightOfWay,
         tasks: Tasks,
     ) -> None:
-        self._link, self._me, self._follower, self._spec = link, me, follower, spec
+        self._link, self._env, self._follower, self._spec = link, env, follower, spec
         self._mesh, self._right_of_way, self._tasks = mesh, right_of_way, tasks
         self._attempt: _Attempt | None = None
         self._commits_seen = 0
@@ -155,7 +155,7 @@ class Session:
 
     def _on_start(self, start: Start) -> None:
         plan, spec, follower = start.plan, self._spec(), self._follower
-        seat = plan.seat_of(self._me)
+        seat = plan.seat_of(self._env.transport.contact.id)
         if seat is None or spec is None or len(plan.hyperparameters) not in (0, spec.hyperparameters):
             raise PeerError(self._link.remote, "sent a plan that is not for this peer", bad_input=True)
         if self._attempt is None or self._attempt.number != plan.attempt or self._attempt.exchange:
@@ -179,7 +179,7 @@ class Session:
 
     async def _exchange(self, attempt: _Attempt, exchange: AllReduce) -> None:
         try:
-            await exchange.run()
+            await exchange.run(self._env.offload)
         except ExceptionGroup as group:
             if not isinstance(error := first_leaf(group), PeerError):
                 raise error from None
@@ -214,7 +214,7 @@ class Session:
                 sent, received = (
                     new - old for new, old in zip(self._mesh.traffic(), attempt.traffic, strict=True)
                 )
-                cost = Cost(now() - attempt.began, sent, received)
+                cost = Cost(now() - attempt.began, sent, received, self._link.remote)
                 self._follower.committed(Entry(exchange.plan, commit.digest, exchange.result, cost))
         self.report()
 

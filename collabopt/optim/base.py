@@ -1,0 +1,170 @@
+"""The interface that every optimizer of a swarm has."""
+
+import logging
+import operator
+import weakref
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any, Self
+
+import torch
+
+from collabopt.errors import ConfigError
+from collabopt.optim import checkpoint
+from collabopt.optim.engine.core import Engine
+from collabopt.optim.membership import Membership
+from collabopt.optim.report import RoundReport
+from collabopt.optim.settings import RunSettings
+from collabopt.peer import Peer
+
+log = logging.getLogger(__name__)
+
+MAX_BATCH = 1 << 31
+
+
+def _forwarded(name: str) -> Any:
+    return property(
+        lambda self: getattr(self._optimizer, name), lambda self, value: setattr(self._optimizer, name, value)
+    )
+
+
+def check_parts(optimizer: object, peer: object) -> None:
+    if isinstance(optimizer, SwarmOptimizer):
+        raise ConfigError("optimizer is already in a swarm. Pass the plain torch optimizer.")
+    if not isinstance(peer, Peer):
+        raise ConfigError(f"peer is a {type(peer).__name__}. Pass a collabopt.Peer(initial_peers=[...]).")
+
+
+def batch_size_of(given: Any, default: int | None) -> int:
+    """The samples behind one `step`."""
+    if given is None:
+        if default is None:
+            raise ConfigError(
+                "The batch size is unknown. Give batch_size_per_step to the optimizer, "
+                "or call step(batch_size=...)."
+            )
+        return default
+    try:
+        if not isinstance(given, bool) and 0 < (size := operator.index(given)) < MAX_BATCH:
+            return size
+    except TypeError:
+        pass
+    raise ConfigError(f"batch_size={given!r} cannot work: give the number of samples in the batch.")
+
+
+class SwarmOptimizer(torch.optim.Optimizer):
+    """Its groups, state and defaults are those of the optimizer that it wraps."""
+
+    param_groups = _forwarded("param_groups")
+    state = _forwarded("state")
+    defaults = _forwarded("defaults")
+
+    def __init__(
+        self, optimizer: torch.optim.Optimizer, engine: Engine, peer: Peer, settings: RunSettings
+    ) -> None:
+        # The base class is run for its hooks. What else it sets up is thrown away.
+        self._optimizer: Any = SimpleNamespace()
+        super().__init__([{"params": []}], {})
+        self._optimizer, self._engine, self._settings = optimizer, engine, settings
+        self._peer: Peer | None = peer
+        self._membership = Membership(
+            peer._connect(), settings.run_id, engine, may_found=not settings.join_only
+        )
+        self._leave = weakref.finalize(self, self._membership.stop)
+        try:
+            self._membership.start()
+            self._membership.drive(engine.join())
+        except BaseException:
+            self.shutdown()
+            raise
+
+    @property
+    def run_id(self) -> str:
+        return self._settings.run_id
+
+    @property
+    def local_epoch(self) -> int:
+        """The committed rounds behind the weights. It jumps on a load, and may fall when a split heals."""
+        return self._engine.place.applied.epoch
+
+    @property
+    def state_version(self) -> int:
+        """Rises when, and only when, the state was loaded, averaged or stepped by a round. It never falls."""
+        return self._engine.state.version
+
+    @property
+    def last_round(self) -> RoundReport | None:
+        """The round that gave the current weights. None if they were loaded, or are the first."""
+        return self._engine.last_round
+
+    def step(self, closure: Callable[[], Any] | None = None, *, batch_size: int | None = None) -> Any:
+        """Count one local batch, whose mean gradients are in `.grad`, and apply what the swarm has decided.
+
+        It blocks while a round runs, and while the target is met but peers are missing.
+        """
+        samples = batch_size_of(batch_size, self._settings.batch_size_per_step)
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        self._step(samples)
+        return loss
+
+    def _step(self, samples: int | None, while_waiting: Callable[[], Any] | None = None) -> None:
+        """With `None`, drop the batch and undo what it did to the buffers."""
+        if self._engine.torn:
+            self._engine.torn = False
+            if self.load_state_from_peers():
+                samples = None
+            else:
+                log.warning("An update was cut short, and no other peer holds the state. Going on as it is.")
+        self._membership.drive(self._engine.step(samples), while_waiting)
+
+    def load_state_from_peers(self) -> bool:
+        """Replace this peer's state with the other members'. False, with nothing changed, if none has one."""
+        self._engine.raise_error()
+        if not self._membership.refresh():
+            return False
+        self._membership.drive(self._engine.join())
+        return True
+
+    def state_dict(self) -> dict[str, Any]:
+        """A copy of everything needed to resume: the model's weights and buffers too."""
+        return checkpoint.save(self._engine)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Go to a saved state. If other peers hold a history with more samples, theirs soon wins."""
+        self._engine.raise_error()
+        snapshot = checkpoint.snapshot_of(state_dict, self._engine)
+        self._membership.adopt(snapshot)
+        self._engine.apply_due(everything=True)
+        if self._engine.place.applied == snapshot.head:
+            checkpoint.restore_own(state_dict, self._engine)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        if not isinstance(self._optimizer, SimpleNamespace):
+            raise ConfigError(
+                "A run's parameters are fixed. Add the group before you wrap the optimizer, on every peer."
+            )
+
+    def is_alive(self) -> bool:
+        """Whether this peer is still a member of the run."""
+        return self._engine.place.error is None
+
+    def shutdown(self) -> None:
+        """Leave the run. The model keeps its weights, and `state_dict` still works."""
+        self._leave()
+        self._peer = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.shutdown()
+
+    def __getstate__(self) -> dict[str, Any]:
+        raise ConfigError(f"A {type(self).__name__} cannot be pickled or copied. Save its state_dict().")
+
+    def __repr__(self) -> str:
+        inner = type(self._optimizer).__name__
+        return f"{type(self).__name__}({inner}, run_id={self.run_id!r}, local_epoch={self.local_epoch})"

@@ -1,0 +1,80 @@
+"""`state_dict` and its format: the state that a download carries, its place in history, and our own part."""
+
+from typing import Any
+
+from pydantic import ValidationError
+
+from collabopt.errors import StateError
+from collabopt.optim.engine.core import Engine
+from collabopt.optim.state.checks import check_keys, check_tensors
+from collabopt.optim.state.tree import Tree, digest_tree, host_copy, map_tensors, to_snapshot
+from collabopt.protocol.records import Head, digest_of
+from collabopt.swarm.replica import Snapshot
+
+FORMAT = 1
+_KEYS = ("format", "epoch", "commit", "samples", "digest", "run", "memory", "own")
+
+
+def save(engine: Engine) -> dict[str, Any]:
+    """Host copies, of plain types that `torch.load(weights_only=True)` accepts."""
+    with engine.state.lock:
+        head, run = engine.place.applied, map_tensors(engine.state.export(), host_copy)
+        return {
+            "format": FORMAT,
+            "epoch": head.epoch,
+            "commit": head.id.hex(),
+            "samples": head.samples,
+            "digest": digest_tree(run).hex(),
+            "run": run,
+            "memory": map_tensors([exchange.memory for exchange in engine.method.exchanges], host_copy),
+            "own": map_tensors(engine.method.export_own(), host_copy),
+        }
+
+
+def snapshot_of(saved: Any, engine: Engine) -> Snapshot:
+    """Check all of a saved state, and give its run's part. It changes nothing."""
+    try:
+        head, run = _checked(saved, engine)
+    except StateError as error:
+        raise StateError(
+            f"This state cannot be loaded: {error}.\n"
+            "Load the state_dict() of a collabopt optimizer with the same model and settings."
+        ) from None
+    digest = digest_tree(run)
+    if digest.hex() != saved["digest"]:
+        # One commit id means one state, so an edited state starts a history of its own.
+        head = head.model_copy(update={"id": digest_of([head.id, digest])})
+    return to_snapshot(head, run)
+
+
+def _checked(saved: Any, engine: Engine) -> tuple[Head, Tree]:
+    if not isinstance(saved, dict) or type(saved.get("format")) is not int:
+        raise StateError("it is not a collabopt optimizer's")
+    if saved["format"] != FORMAT:
+        raise StateError(
+            f"it has format {saved['format']}, and this release reads {FORMAT}; upgrade collabopt"
+        )
+    check_keys(saved, _KEYS, "it")
+    try:
+        head = Head(epoch=saved["epoch"], id=bytes.fromhex(saved["commit"]), samples=saved["samples"])
+    except (ValidationError, ValueError, TypeError):
+        raise StateError("its place in history is damaged") from None
+    engine.method.check_own(saved["own"])
+    with engine.state.lock:
+        engine.state.check(saved["run"])
+    if not isinstance(saved["memory"], list) or not all(isinstance(part, dict) for part in saved["memory"]):
+        raise StateError("its error feedback is damaged")
+    for exchange, memory in zip(engine.method.exchanges, saved["memory"], strict=False):
+        blank = exchange.blank_memory()
+        shared = blank.keys() & memory.keys()
+        check_tensors({k: memory[k] for k in shared}, {k: blank[k] for k in shared}, "error feedback")
+    return head, map_tensors(saved["run"], host_copy)
+
+
+def restore_own(saved: dict[str, Any], engine: Engine) -> None:
+    """Once the run's part is in place. A residual carries over to another lossy codec."""
+    with engine.state.lock:
+        engine.method.import_own(saved["own"])
+    for exchange, memory in zip(engine.method.exchanges, saved["memory"], strict=False):
+        known = exchange.blank_memory().keys() & memory.keys()
+        exchange.memory = {key: memory[key].to(exchange.device, copy=True) for key in sorted(known)}

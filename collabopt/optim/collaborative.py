@@ -1,0 +1,120 @@
+"""One optimizer step for the whole swarm, on the mean of everyone's gradients."""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from collabopt.codecs import Codec, PowerSGD
+from collabopt.optim.base import SwarmOptimizer, check_parts
+from collabopt.optim.engine.core import Engine, first_head
+from collabopt.optim.engine.pace import Pace
+from collabopt.optim.engine.place import Place
+from collabopt.optim.methods.accumulation import Accumulation
+from collabopt.optim.settings import CollaborativeSettings
+from collabopt.optim.state.buffers import Buffers
+from collabopt.optim.state.model import Inventory
+from collabopt.optim.state.schedule import SchedulerLike
+from collabopt.optim.state.tensors import ModelTensors
+from collabopt.optim.state_averager import StateAverager
+from collabopt.peer import Peer
+from collabopt.protocol.spec import RunSpec
+
+
+class CollaborativeOptimizer(SwarmOptimizer):
+    """Gathers gradients until the swarm holds `target_batch_size` samples; then all peers step on their mean.
+
+        opt = CollaborativeOptimizer(
+            model, torch.optim.AdamW(model.parameters()),
+            peer=peer, run_id="my-run", target_batch_size=4096, batch_size_per_step=32,
+        )
+        for batch in loader:
+            loss_of(model, batch).backward()
+            opt.step()
+            opt.zero_grad()
+
+    It returns once the model holds the run's state, or this peer has founded the run.
+
+    Args:
+        batch_size_per_step: the samples behind each `step()`, unless that call says otherwise.
+        scheduler: a torch scheduler, or a function from the optimizer to one. It is stepped once an epoch.
+        min_peers: no round commits with fewer contributors.
+        codec: how gradients are compressed: none, fp16, bf16, int8, int4, topk or powersgd.
+        max_grad_norm: clip the mean gradient to this norm.
+        overlap: run each round behind the next one's batches, which makes gradients one step stale.
+        offload_optimizer: keep the optimizer's state, and fp32 master weights, on the CPU.
+        join_only: fail rather than found the run.
+    """
+
+    def __init__(
+        self,
+        model: torch.nn.Module,
+        optimizer: torch.optim.Optimizer,
+        *,
+        peer: Peer,
+        run_id: str,
+        target_batch_size: int,
+        batch_size_per_step: int | None = None,
+        scheduler: SchedulerLike | None = None,
+        min_peers: int = 1,
+        codec: str | Codec | PowerSGD = "none",
+        aggregator: str = "mean",
+        max_grad_norm: float | None = None,
+        overlap: bool = False,
+        offload_optimizer: bool = False,
+        join_only: bool = False,
+        **unknown: Any,
+    ) -> None:
+        check_parts(optimizer, peer)
+        settings = CollaborativeSettings.checked(
+            run_id=run_id,
+            target_batch_size=target_batch_size,
+            batch_size_per_step=batch_size_per_step,
+            min_peers=min_peers,
+            codec=codec,
+            aggregator=aggregator,
+            max_grad_norm=max_grad_norm,
+            overlap=overlap,
+            offload_optimizer=offload_optimizer,
+            join_only=join_only,
+            **unknown,
+        )
+        super().__init__(
+            optimizer, collaborative_engine(model, optimizer, scheduler, settings), peer, settings
+        )
+
+
+def collaborative_engine(
+    model: torch.nn.Module,
+    optimizer: torch.optim.Optimizer,
+    scheduler: SchedulerLike | None,
+    settings: CollaborativeSettings,
+    clock: Callable[[], float] = time.monotonic,
+) -> Engine:
+    inventory = Inventory.of(model, optimizer)
+    tensors = ModelTensors(inventory, optimizer, scheduler, offload=settings.offload_optimizer)
+    state = StateAverager(tensors, Buffers(inventory.buffers))
+    place, pace = Place(first_head(state)), Pace(clock)
+    method = Accumulation(
+        tensors,
+        state,
+        place,
+        pace,
+        codec=settings.codec,
+        target=settings.target_batch_size,
+        max_grad_norm=settings.max_grad_norm,
+        overlap=settings.overlap,
+    )
+    spec = RunSpec(
+        settings={
+            "the method": "CollaborativeOptimizer",
+            **settings.agreed("target_batch_size", "overlap"),
+            **tensors.settings,
+        },
+        tensors=inventory.specs,
+        target_samples=settings.target_batch_size,
+        hyperparameters=len(tensors.hyperparameters),
+        layouts=tuple(exchange.layout for exchange in method.exchanges),
+    )
+    return Engine(spec, settings.min_peers, state, place, pace, method)

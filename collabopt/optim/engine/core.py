@@ -1,0 +1,160 @@
+"""The training thread's side of an engine: it takes batches, waits for rounds and applies commits."""
+
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from math import prod
+
+from collabopt.optim.engine.mailbox import Mailbox
+from collabopt.optim.engine.method import Method, Waits
+from collabopt.optim.engine.pace import Pace
+from collabopt.optim.engine.place import Move, Place
+from collabopt.optim.report import RoundReport
+from collabopt.optim.state.tree import digest_tree, from_snapshot
+from collabopt.optim.state_averager import StateAverager
+from collabopt.protocol.messages import Audit
+from collabopt.protocol.records import Head, digest_of
+from collabopt.protocol.spec import RunSpec
+from collabopt.swarm.allreduce import codec_for
+from collabopt.swarm.history import Entry
+
+AUDIT_EPOCHS, SMALL_AUDIT_EPOCHS, MAX_AUDIT_EPOCHS = 64, 16, 1024
+SMALL_MODEL_VALUES = 1 << 20
+
+
+def first_head(state: StateAverager) -> Head:
+    return Head(epoch=0, id=digest_of([b"first", digest_tree(state.export())]), samples=0)
+
+
+def audit_period(spec: RunSpec) -> int:
+    """Epochs between comparisons of replicas. Mending moves a whole state, so light rounds get more."""
+    values = sum(prod(tensor.shape) for tensor in spec.tensors if "group" in tensor.role)
+    chunks = [c for layout in spec.layouts for phase in layout.chunks for c in phase if c.section == 0]
+    round_bytes = sum(codec_for(chunk.codec).max_bytes(chunk.numel) for chunk in chunks) / len(spec.layouts)
+    epochs = SMALL_AUDIT_EPOCHS if values < SMALL_MODEL_VALUES else AUDIT_EPOCHS
+    return min(epochs * max(round(4 * values / round_bytes), 1), MAX_AUDIT_EPOCHS)
+
+
+class Engine:
+    """An optimizer without threads or a network: give `mailbox` to a member, and drive the `Waits`."""
+
+    def __init__(
+        self, spec: RunSpec, min_peers: int, state: StateAverager, place: Place, pace: Pace, method: Method
+    ) -> None:
+        self.state, self.place, self.method = state, place, method
+        self.mailbox = Mailbox(spec, min_peers, state, place, pace, method)
+        self.last_round: RoundReport | None = None
+        self.torn = False
+        """An interrupt or an error came in the middle of an update, so the state may match no commit."""
+        self._pace = pace
+        self._audit_period = audit_period(spec)
+
+    def join(self) -> Waits:
+        """Until the weights are at the run's latest commit."""
+        with self._inside():
+            yield from self._settle(joining=True)
+
+    def step(self, samples: int | None) -> Waits:
+        """Count the batch whose gradients the model holds. With `None`, drop it."""
+        if samples is not None:
+            self._pace.batch_ended(samples)
+        with self._inside():
+            if samples is None:
+                self.state.buffers.restore()
+            else:
+                yield from self.method.take_batch(samples)
+            yield from self._settle(joining=False)
+
+    @contextmanager
+    def _inside(self) -> Iterator[None]:
+        place = self.place
+        self.raise_error()
+        with place.lock:
+            place.inside = place.wanted = True
+        try:
+            yield
+        finally:
+            with place.lock:
+                place.inside = place.resting = False
+            self._pace.batch_began()
+            place.wake_network()
+
+    def raise_error(self) -> None:
+        if self.place.error is not None:
+            raise self.place.error
+
+    def _settle(self, *, joining: bool) -> Waits:
+        place, method = self.place, self.method
+        # Once the weights have moved the caller gets them, even if the next round is already called.
+        moved = joining
+
+        def has_work() -> bool:
+            return place.has_due(place.head.epoch if joining else method.due_epoch()) or method.untidy()
+
+        def is_free() -> bool:
+            return place.arrived and (moved or not method.must_wait())
+
+        while True:
+            with place.lock:
+                busy, free = has_work(), is_free()
+                place.resting = not busy and not free
+            if busy:
+                moved |= self.apply_due(everything=joining)
+                method.tidy()
+            elif free:
+                return
+            else:
+                self.raise_error()
+                place.wake_network()
+                yield lambda: has_work() or is_free() or place.error is not None
+
+    def apply_due(self, *, everything: bool) -> bool:
+        """Bring the weights forward. True if they moved."""
+        place, state = self.place, self.state
+        with state.lock:
+            with place.lock:
+                load, place.load = place.load, None
+                place.applied = load.head if load else place.applied
+                reached = place.applied.epoch
+                moves = place.take(place.head.epoch if everything else self.method.due_epoch())
+            if load is None and not moves:
+                return False
+            if load is not None:
+                self.torn, self.last_round = True, None
+                state.import_(from_snapshot(load), mending=False)
+                self.torn = False
+            self._apply_all(moves, reached)
+            return True
+
+    def _apply_all(self, moves: deque[Move], reached: int) -> None:
+        """They already count as applied, so an interrupt in one does not stop the rest."""
+        failure: BaseException | None = None
+        while moves:
+            try:
+                move = moves.popleft()
+                if isinstance(move, Entry):
+                    self._apply(move, again=move.head.epoch <= reached)
+                else:
+                    self.state.import_(from_snapshot(move), mending=True)
+            except BaseException as error:
+                self.torn, failure = True, failure or error
+        if failure is not None:
+            raise failure
+
+    def _apply(self, entry: Entry, *, again: bool) -> None:
+        self.method.apply(entry, again=again)
+        if not again:
+            self.last_round = RoundReport._of(entry)
+            if entry.head.epoch % self._audit_period == 0 and len(entry.plan.seats) > 1:
+                self.place.audit = Audit(head=entry.head, digest=self.state.digest())
+
+    def reason_to_wait(self) -> str | None:
+        """What a wait is for, if it is anything but a round taking its time. Under the place's lock."""
+        place, tally = self.place, self.place.current_tally
+        if place.called:
+            return None
+        if place.waiting_for is not None:
+            return place.waiting_for
+        if tally is not None and (ready := tally.due + self.method.holding()[1]) < tally.min_peers:
+            return f"more peers: min_peers is {tally.min_peers}, and {ready} ready for the round"
+        return None if place.arrived else "the run's coordinator"

@@ -1,0 +1,140 @@
+"""The network thread's side of an engine: the `Replica` that a member talks to."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+from collabopt.optim.engine.method import Method
+from collabopt.optim.engine.pace import Pace
+from collabopt.optim.engine.place import Place
+from collabopt.optim.state.tree import outline, size_of, to_snapshot
+from collabopt.optim.state_averager import StateAverager
+from collabopt.protocol.messages import Tally
+from collabopt.protocol.records import Head
+from collabopt.protocol.spec import RunSpec
+from collabopt.swarm.history import Entry
+from collabopt.swarm.replica import Contribution, Offer, Snapshot, Work
+
+BACKLOG_BYTES, BACKLOG_COMMITS = 128 << 20, 4
+"""What is queued for a trainer that has stopped calling `step`: whichever is more."""
+
+
+class Mailbox:
+    def __init__(
+        self, spec: RunSpec, min_peers: int, state: StateAverager, place: Place, pace: Pace, method: Method
+    ) -> None:
+        self.spec, self.min_peers = spec, min_peers
+        self._state, self._place, self._pace, self._method = state, place, pace, method
+
+    @contextmanager
+    def _changing(self) -> Iterator[Place]:
+        with self._place.lock:
+            yield self._place
+            self._place.lock.notify_all()
+
+    @property
+    def applied(self) -> Head:
+        with self._place.lock:
+            return self._place.load.head if self._place.load else self._place.applied
+
+    @property
+    def wanted(self) -> bool:
+        return self._place.wanted
+
+    def attach(self, wake: Callable[[], None]) -> None:
+        self._place.wake_network = wake
+
+    # A round
+
+    def work(self) -> Work:
+        with self._place.lock:
+            samples, due = self._method.holding()
+            return Work(samples, due, self._pace.batch_samples, self._pace.batch_seconds, self._place.audit)
+
+    def tally(self, tally: Tally | None) -> None:
+        with self._changing() as place:
+            place.tally = tally
+
+    def call(self, grace: float) -> float:
+        with self._changing() as place:
+            place.called = True
+            worth_it = not self.resting and self._pace.will_finish(self._method.batches_to_go(), grace)
+            return grace if worth_it else 0.0
+
+    @property
+    def resting(self) -> bool:
+        with self._place.lock:
+            return self._place.resting or not self._method.batches_to_go()
+
+    def seal(self) -> Offer | None:
+        with self._changing() as place:
+            place.sealed = True
+            return self._method.seal()
+
+    def release(self, *, discard: bool = False) -> None:
+        with self._changing() as place:
+            place.called = place.sealed = False
+            self._method.release(discard=discard)
+
+    def commit(self, entry: Entry, contribution: Contribution | None) -> bool:
+        with self._changing() as place:
+            if not place.inside and place.queued_bytes >= max(BACKLOG_BYTES, BACKLOG_COMMITS * entry.size):
+                return False
+            exchanges = self._method.exchanges
+            exchanges[entry.plan.parent.epoch % len(exchanges)].committed(entry.result, contribution)
+            self._method.committed(entry, contribution)
+            place.push(entry)
+            place.head, place.called, place.sealed = entry.head, False, False
+            return True
+
+    def rewind(self) -> Head:
+        with self._changing() as place:
+            self._jump(self.applied)
+            place.wanted = place.arrived = False
+            return place.head
+
+    def _jump(self, head: Head) -> None:
+        place = self._place
+        place.refill(())
+        place.head, place.called, place.sealed, place.audit = head, False, False, None
+        self._method.forget()
+        for exchange in self._method.exchanges:
+            exchange.memory = {}
+
+    # Whole states
+
+    def snapshot(self) -> Snapshot:
+        with self._state.lock:
+            with self._place.lock:
+                load, applied = self._place.load, self._place.applied
+            return load or to_snapshot(applied, self._state.copy())
+
+    def measure(self, header: bytes) -> int:
+        tree = outline(header)
+        with self._state.lock:
+            self._state.check(tree)
+        return size_of(tree)
+
+    def load(self, snapshot: Snapshot) -> None:
+        with self._changing() as place:
+            place.load = snapshot
+            self._jump(snapshot.head)
+
+    def level(self, snapshot: Snapshot, since: Sequence[Entry]) -> None:
+        with self._changing() as place:
+            if place.load is None:
+                place.refill([*place.commits_up_to(snapshot.head.epoch), snapshot, *since])
+
+    # News
+
+    def arrived(self, arrived: bool) -> None:
+        with self._changing() as place:
+            place.arrived = arrived
+            if arrived:
+                place.waiting_for = None
+
+    def waiting_for(self, what: str | None) -> None:
+        self._place.waiting_for = what
+
+    def fail(self, error: BaseException) -> None:
+        with self._changing() as place:
+            place.error = place.error or error

@@ -1,0 +1,77 @@
+"""What every way of exchanging a vector has in common.
+
+Beside its vector, a round carries "extras", always exactly: buffers, and which gradients are present.
+
+A lossy exchange keeps a residual: what this peer's encodings have withheld from the swarm's mean so far.
+It is kept in units of that mean, so it stays right when the peer's weight changes between rounds. Each
+attempt computes a new one, which replaces the old only if the attempt commits.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Protocol
+
+import torch
+
+from collabopt.codecs import Float32OrNothing
+from collabopt.protocol.spec import Chunk, Layout, Section
+from collabopt.swarm.allreduce import as_tensor, codec_for
+from collabopt.swarm.history import Result
+from collabopt.swarm.link import Payload
+from collabopt.swarm.replica import Contribution
+
+EXTRAS = 1
+"""Their section in the first phase."""
+
+
+class Vector(NamedTuple):
+    """This peer's contribution is `total / divisor`."""
+
+    total: torch.Tensor
+    divisor: float
+    extras: torch.Tensor
+    written: torch.cuda.Event | None = None
+
+
+class Source(NamedTuple):
+    read: Callable[[], Vector]
+    may_block: Callable[[], bool]
+
+
+class Exchange(Protocol):
+    layout: Layout
+    device: torch.device
+    memory: dict[str, torch.Tensor]
+    """What this peer carries from round to round. Replaced whole, and never written to."""
+
+    def blank_memory(self) -> dict[str, torch.Tensor]:
+        """The names and shapes that `memory` may hold."""
+
+    def contribution(self, source: Source, fraction: float) -> Contribution: ...
+
+    def committed(self, result: Result, contribution: Contribution | None) -> None: ...
+
+    def decode(self, result: Result, out: torch.Tensor) -> torch.Tensor:
+        """Fill `out` with the mean, and return the mean of the extras."""
+
+
+def extras_section(numel: int) -> Section:
+    return Section(numel=numel, codec=Float32OrNothing().name)
+
+
+def decode_section(
+    chunks: Sequence[Chunk], payloads: Sequence[Payload], section: int, out: torch.Tensor
+) -> torch.Tensor:
+    for chunk, payload in zip(chunks, payloads, strict=True):
+        if chunk.section == section:
+            codec_for(chunk.codec).decode(as_tensor(payload).to(out.device), out[chunk.start : chunk.stop])
+    return out
+
+
+def new_vector(numel: int, device: torch.device | str = "cpu") -> torch.Tensor:
+    """Whatever torch's default dtype and device are."""
+    return torch.empty(numel, dtype=torch.float32, device=device)
+
+
+def views_of(vector: torch.Tensor, shapes: Sequence[torch.Size]) -> list[torch.Tensor]:
+    pieces = vector.split_with_sizes([shape.numel() for shape in shapes])
+    return [piece.view(shape) for piece, shape in zip(pieces, shapes, strict=True)]

@@ -1,0 +1,59 @@
+"""Checks and norms of a batch's gradients."""
+
+import logging
+import math
+from collections.abc import Iterable
+
+import torch
+
+from collabopt.errors import ConfigError
+from collabopt.optim.state.tensors import Gradients
+
+log = logging.getLogger(__name__)
+
+NORM_CHUNK = 1 << 15
+"""Below the size at which torch splits a sum between threads, which would change its rounding."""
+
+
+def are_finite(gradients: Gradients) -> bool:
+    """One pass, and one wait for the device, unless a sum of finite values overflows."""
+    present = [gradient for gradient in gradients if gradient is not None]
+    if any(gradient.is_sparse for gradient in present):
+        raise ConfigError("Sparse gradients cannot be averaged. Build embeddings with sparse=False.")
+    if not present:
+        return True
+    device = present[0].device
+    if device.type == "cuda":
+        summary = float(torch.nn.utils.get_total_norm(present))
+    elif device.type == "cpu":
+        summary = sum(gradient.sum().item() for gradient in present)
+    else:
+        summary = float(torch.stack([gradient.sum().float().to(device) for gradient in present]).sum())
+    return math.isfinite(summary) or all(gradient.isfinite().all() for gradient in present)
+
+
+def clip_factor(gradients: Iterable[torch.Tensor], max_norm: float) -> float:
+    """As `clip_grad_norm_` scales, with a norm that does not depend on the number of threads."""
+    norms = []
+    for gradient in gradients:
+        pieces = torch.split(gradient.reshape(-1), NORM_CHUNK) if gradient.is_cpu else [gradient]
+        dtype = torch.float32 if gradient.is_mps else torch.float64
+        norms += [torch.linalg.vector_norm(piece, dtype=dtype) for piece in pieces]
+    total = math.hypot(*torch.stack([norm.to(norms[0].device) for norm in norms]).tolist()) if norms else 0.0
+    return min(max_norm / (total + 1e-6), 1.0)
+
+
+class DropCounter:
+    """Warns of the first dropped batches, and then ever more rarely."""
+
+    def __init__(self) -> None:
+        self._count = 0
+
+    def dropped(self) -> None:
+        self._count += 1
+        if self._count <= 8 or self._count.bit_count() == 1:
+            log.warning(
+                "Dropped a batch whose gradients hold NaN or inf (%d so far). "
+                "If this goes on, check the data, the loss and the learning rate.",
+                self._count,
+            )

@@ -1,0 +1,95 @@
+"""An engine's member of a run, on a peer's network thread, as blocking code sees it."""
+
+import asyncio
+import logging
+import os
+import threading
+import time
+from collections.abc import Callable
+from contextlib import closing, suppress
+from typing import Any
+
+from collabopt.errors import NetworkError
+from collabopt.optim.engine.core import Engine
+from collabopt.optim.engine.method import Waits
+from collabopt.peer import Connection
+from collabopt.swarm.environment import Environment
+from collabopt.swarm.member import Member
+from collabopt.swarm.replica import Snapshot
+
+log = logging.getLogger(__name__)
+
+INTERRUPT_CHECK = 0.2
+"""A wait on a lock misses an interrupt that was delivered to another thread, or only simulated."""
+FIRST_WORD_SECONDS, NEXT_WORD_SECONDS = 2.0, 30.0
+
+
+class Membership:
+    def __init__(self, connection: Connection, run_id: str, engine: Engine, *, may_found: bool) -> None:
+        self._connection, self._run_id, self._engine = connection, run_id, engine
+        self._pid = os.getpid()
+        self._member: Member | None = None
+        self._may_found = may_found
+        self._unregister: Callable[[], None] = lambda: None
+        self._network_thread: threading.Thread | None = None
+
+    def start(self) -> None:
+        self._unregister = self._connection.on_close(self._lose_peer)
+        self._connection.run(self._start())
+
+    async def _start(self) -> None:
+        env = Environment(self._connection.transport, self._connection.directory)
+        self._network_thread = threading.current_thread()
+        self._member = Member(self._run_id, self._engine.mailbox, env, may_found=self._may_found)
+        await self._member.start()
+
+    async def _lose_peer(self) -> None:
+        gone = "This optimizer's peer has been shut down. Make a new Peer, and a new optimizer on it."
+        self._engine.mailbox.fail(NetworkError(gone))
+        await self._leave()
+
+    async def _leave(self) -> None:
+        if self._member is not None:
+            await self._member.stop()
+        self._unregister()
+
+    def stop(self) -> None:
+        """Safe from any thread, and in a finalizer."""
+        if os.getpid() != self._pid:
+            return
+        self._engine.mailbox.fail(NetworkError("This optimizer has been shut down. Make a new one."))
+        if threading.current_thread() is self._network_thread:
+            asyncio.run_coroutine_threadsafe(self._leave(), self._connection.loop)
+        else:
+            with suppress(NetworkError):  # the peer stopped first, and took the member with it
+                self._connection.run(self._leave())
+
+    def adopt(self, snapshot: Snapshot) -> None:
+        async def adopt() -> None:
+            assert self._member is not None
+            self._member.adopt(snapshot)
+
+        self._connection.run(adopt())
+
+    def refresh(self) -> bool:
+        assert self._member is not None
+        return self._connection.run(self._member.refresh())
+
+    def drive(self, work: Waits, while_waiting: Callable[[], Any] | None = None) -> None:
+        """Run the work, blocking where it waits, and say what a long wait is for."""
+        lock = self._engine.place.lock
+        reason, next_word = None, 0.0
+        with closing(work):
+            for condition in work:
+                while True:
+                    with lock:
+                        if lock.wait_for(condition, INTERRUPT_CHECK):
+                            break
+                        before, reason = reason, self._engine.reason_to_wait()
+                    if before is None:
+                        next_word = max(next_word, time.monotonic() + FIRST_WORD_SECONDS)
+                    elif reason is not None and time.monotonic() >= next_word:
+                        log.warning("Run %r: waiting for %s", self._run_id, reason)
+                        next_word = time.monotonic() + NEXT_WORD_SECONDS
+                    if while_waiting is not None:
+                        while_waiting()

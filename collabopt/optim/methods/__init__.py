@@ -1,0 +1,1 @@
+"""The methods of training that an engine can run."""

@@ -1,0 +1,192 @@
+"""Gradient accumulation across the swarm: gather batches until the target, then step on their mean.
+
+A batch for round R counts only if it was computed on the weights of commit R - 1. With overlap that is
+commit R - 2: sealing round R opens the window of R + 1, and only then is commit R - 1 applied.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import torch
+
+from collabopt.codecs import Codec, PowerSGD
+from collabopt.errors import StateError
+from collabopt.optim.engine.method import Waits
+from collabopt.optim.engine.pace import Pace
+from collabopt.optim.engine.place import Place
+from collabopt.optim.exchange import exchange_for
+from collabopt.optim.gradients import DropCounter, are_finite, clip_factor
+from collabopt.optim.methods.window import Window
+from collabopt.optim.state.tensors import ModelTensors
+from collabopt.optim.state.tree import Tree
+from collabopt.optim.state_averager import StateAverager
+from collabopt.swarm.history import Entry
+from collabopt.swarm.replica import Contribution, Offer
+
+
+class Accumulation:
+    def __init__(
+        self,
+        model: ModelTensors,
+        state: StateAverager,
+        place: Place,
+        pace: Pace,
+        *,
+        codec: Codec | PowerSGD,
+        target: int,
+        max_grad_norm: float | None,
+        overlap: bool,
+    ) -> None:
+        self._model, self._state, self._place, self._pace = model, state, place, pace
+        self._target, self._max_grad_norm, self._lag = target, max_grad_norm, int(overlap)
+        trained = list(model.inventory.trained.values())
+        shapes, device = [parameter.shape for parameter in trained], trained[0].device
+        self.exchanges = [exchange_for(codec, shapes, len(shapes) + state.buffers.numel, device)]
+        self._new_window: Callable[[], Window] = lambda: Window(shapes, device)
+        self._front, self._back = self._new_window(), self._new_window()
+        """For the next round, and with overlap for the one after."""
+        self._fraction = 1.0
+        self._drops = DropCounter()
+        self._peeked: tuple[int, tuple[float, ...]] = (-1, ())
+
+    # On the training thread
+
+    def take_batch(self, samples: int) -> Waits:
+        place, buffers = self._place, self._state.buffers
+        gradients = self._model.gather()
+        if not are_finite(gradients):
+            self._drops.dropped()
+            buffers.restore()
+            return
+        present = [gradient is not None for gradient in gradients]
+        hyperparameters, kept = self._hyperparameters(), buffers.copy()
+        while True:
+            self.tidy()
+            with place.lock:
+                if self._is_stale():
+                    if place.arrived and place.load is None:
+                        self._pace.stale()
+                    return
+                if not self.untidy() and (self._lag or not place.sealed):
+                    window = self._back if place.sealed else self._front
+                    first = window.count(samples, present, buffers.kept, kept)
+                    window.hyperparameters = hyperparameters[self._open_round() > place.applied.epoch + 1]
+                    break
+            # The round went without this batch. Should the attempt fail, the batch still counts.
+            yield lambda: bool(self._lag) or not place.sealed or place.error is not None
+            if place.error is not None:
+                return
+        buffers.kept = kept
+        with self._adding(window):
+            window.add(gradients, samples, first=first)
+        self._pace.counted()
+
+    def _hyperparameters(self) -> tuple[tuple[float, ...], tuple[float, ...]]:
+        """For the next commit to be applied, and for the one after it."""
+        model, current = self._model, self._model.hyperparameters.read()
+        if not self._lag or model.schedule is None:
+            return current, current
+        if self._peeked[0] != self._state.version:
+            with self._state.lock:
+                self._peeked = self._state.version, model.schedule.peek(model.hyperparameters)
+        return current, self._peeked[1]
+
+    @contextmanager
+    def _adding(self, window: Window) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            # Half a sum must never be averaged. Reducers refuse this one, if it has been sealed already.
+            window.total.fill_(float("nan"))
+            with self._place.lock:
+                window.samples = 0
+            raise
+        finally:
+            window.settled.set()
+
+    def tidy(self) -> None:
+        """After a failed attempt, what was gathered behind it joins the round that is tried again."""
+        with self._place.lock:
+            if not self.untidy():
+                return
+            front, back = self._front, self._back
+            first = front.count_window(back)
+        with self._adding(front):
+            front.add_window(back, first=first)
+
+    def apply(self, entry: Entry, *, again: bool) -> None:
+        with self._place.lock:
+            windows = (self._front, self._back) if self._lag else (self._front,)
+            scratch = next((window for window in windows if not window.samples), None) or self._new_window()
+        count = len(scratch.views)
+        with torch.no_grad():
+            extras = self.exchanges[0].decode(entry.result, scratch.total)
+            if self._max_grad_norm is not None:
+                scratch.total.mul_(clip_factor([scratch.total], self._max_grad_norm))
+        present = extras[:count].tolist()
+        gradients = [view if weight else None for view, weight in zip(scratch.views, present, strict=True)]
+        self._state.stepped(self._model.inventory.trained)
+        self._model.apply(gradients, entry.plan.hyperparameters)
+        self._state.buffers.commit(extras[count:])
+
+    def export_own(self) -> Tree:
+        return None
+
+    def check_own(self, tree: Tree) -> None:
+        if tree is not None:
+            raise StateError("it was saved by another kind of optimizer")
+
+    def import_own(self, tree: Tree) -> None:
+        """Gathered batches are not saved: a swarm that went on may have counted them already."""
+
+    # Under the place's lock
+
+    def _open_round(self) -> int:
+        return self._place.head.epoch + 1 + (self._lag if self._place.sealed else 0)
+
+    def _is_stale(self) -> bool:
+        return self._place.has_due(self.due_epoch())
+
+    def due_epoch(self) -> int:
+        return self._open_round() - 1 - self._lag
+
+    def untidy(self) -> bool:
+        return bool(self._back.samples) and not self._place.sealed
+
+    def must_wait(self) -> bool:
+        place = self._place
+        if self._lag and place.sealed:
+            return self._back.samples >= self._fraction * self._target
+        own, tally = self._front.samples, place.current_tally
+        return place.called or (own > 0 and own + (tally.samples if tally else 0) >= self._target)
+
+    def holding(self) -> tuple[int, bool]:
+        return self._front.samples, self._front.samples > 0
+
+    def batches_to_go(self) -> int:
+        return 1
+
+    def seal(self) -> Offer | None:
+        window = self._front
+        if not window.samples:
+            return None
+        source = window.source(self._state.buffers)
+
+        def contribution(fraction: float) -> Contribution:
+            self._fraction = fraction
+            return self.exchanges[0].contribution(source, fraction)
+
+        return Offer(window.samples, window.hyperparameters, contribution)
+
+    def release(self, *, discard: bool) -> None:
+        if discard:
+            self._front.samples = 0
+
+    def committed(self, entry: Entry, contribution: Contribution | None) -> None:
+        self._pace.round_ended(entry, self._front.samples if contribution else 0)
+        self._front.samples = 0
+        if self._lag:
+            self._front, self._back = self._back, self._front
+
+    def forget(self) -> None:
+        self._front.samples = self._back.samples = 0

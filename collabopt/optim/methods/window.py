@@ -1,0 +1,92 @@
+"""The gradients that a peer has gathered for one round."""
+
+import threading
+from collections.abc import Sequence
+from functools import cached_property
+
+import torch
+
+from collabopt.optim.exchange.base import Source, Vector, new_vector, views_of
+from collabopt.optim.exchange.device import mark
+from collabopt.optim.state.buffers import Buffers, Values
+from collabopt.optim.state.tensors import Gradients
+
+
+class Window:
+    """A sum in fp32, in units of the first batch's size, so that equal batches add with no rounding.
+
+    Counting takes the place's lock and is instant. The arithmetic follows on the training thread, without
+    the lock, and a reader on another thread waits for `settled`.
+    """
+
+    def __init__(self, shapes: Sequence[torch.Size], device: torch.device) -> None:
+        self.samples = 0
+        self.hyperparameters: tuple[float, ...] = ()
+        self.settled = threading.Event()
+        self.settled.set()
+        self._shapes, self._device = shapes, device
+        self._unit = 1
+        self._present: Sequence[bool] = ()
+        self._buffers_before: Values = ()
+        self._buffers: Values = ()
+        self._written: torch.cuda.Event | None = None
+
+    @cached_property
+    def total(self) -> torch.Tensor:
+        """While the window is empty, the training thread may use it as scratch space."""
+        with torch.inference_mode(False):
+            return new_vector(sum(shape.numel() for shape in self._shapes), self._device)
+
+    @cached_property
+    def views(self) -> list[torch.Tensor]:
+        return views_of(self.total, self._shapes)
+
+    def count(self, samples: int, present: Sequence[bool], before: Values, after: Values) -> bool:
+        """Under the lock, and `add` must follow. True if the window was empty."""
+        empty = not self.samples
+        if empty:
+            self._unit, self._present, self._buffers_before = samples, present, before
+        elif present != self._present:
+            self._present = [old or new for old, new in zip(self._present, present, strict=True)]
+        self.samples += samples
+        self._buffers = after
+        self.settled.clear()
+        return empty
+
+    def add(self, gradients: Gradients, samples: float, *, first: bool) -> None:
+        """Add the mean gradients of that many samples."""
+        pairs = [(view, g) for view, g in zip(self.views, gradients, strict=True) if g is not None]
+        views, sources = [view for view, _ in pairs], [g.to(self._device) for _, g in pairs]
+        with torch.no_grad():
+            if first and len(pairs) < len(gradients):
+                self.total.zero_()
+            if pairs and first and samples == self._unit:
+                torch._foreach_copy_(views, sources)
+            elif pairs:
+                if first:
+                    self.total.zero_()
+                torch._foreach_add_(views, sources, alpha=samples / self._unit)
+        self._written = mark(self.total)
+
+    def count_window(self, other: "Window") -> bool:
+        """As `count`, for all of another window, which `add_window` must then add."""
+        empty = self.count(other.samples, other._present, other._buffers_before, other._buffers)
+        if empty:
+            self.hyperparameters = other.hyperparameters
+        other.samples = 0
+        return empty
+
+    def add_window(self, other: "Window", *, first: bool) -> None:
+        self.add(other.views, other._unit, first=first)
+
+    def source(self, buffers: Buffers) -> Source:
+        """Under the lock. The window takes no more batches until the attempt ends."""
+        count, present = self.samples / self._unit, self._present
+        before, after = self._buffers_before, self._buffers
+
+        def read() -> Vector:
+            self.settled.wait()
+            mask = torch.tensor(present, dtype=torch.float32, device="cpu")
+            return Vector(self.total, count, torch.cat([mask, buffers.change(before, after)]), self._written)
+
+        return Source(read, may_block=lambda: not self.settled.is_set())

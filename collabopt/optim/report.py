@@ -1,0 +1,40 @@
+"""What a user learns about a round."""
+
+from dataclasses import dataclass
+from typing import Self
+
+from collabopt.swarm.history import Entry
+
+
+@dataclass(frozen=True)
+class RoundReport:
+    """One committed round, as this peer saw it."""
+
+    epoch: int
+    commit: str
+    """Equal on two peers exactly when they have applied the same history."""
+    samples: dict[str, int]
+    """By peer id, for those that contributed."""
+    shares: dict[str, float]
+    """By peer id, the fraction of the values that each reduced."""
+    coordinator: str | None
+    """None if this peer missed the round, and took the result from another's log."""
+    seconds: float
+    """From the call to the commit."""
+    bytes_sent: int
+    bytes_received: int
+
+    @classmethod
+    def _of(cls, entry: Entry) -> Self:
+        seats, cost = entry.plan.seats, entry.cost
+        parts = sum(seat.share for seat in seats)
+        return cls(
+            epoch=entry.head.epoch,
+            commit=entry.head.id.hex(),
+            samples={seat.contact.id: seat.samples for seat in seats if seat.samples},
+            shares={seat.contact.id: seat.share / parts for seat in seats if seat.share},
+            coordinator=cost.coordinator,
+            seconds=cost.seconds,
+            bytes_sent=cost.bytes_sent,
+            bytes_received=cost.bytes_received,
+        )

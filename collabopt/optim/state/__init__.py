@@ -1,0 +1,1 @@
+"""A replica's state: where its tensors are, and the one format that downloads and checkpoints share."""

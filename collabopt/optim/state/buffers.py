@@ -1,0 +1,87 @@
+"""Keeping buffers, such as BatchNorm statistics, in step.
+
+Floating-point buffers become the mean of the peers that changed them. Integer ones, which are counters,
+move by the mean change. A buffer that nobody changed keeps its bits and costs no traffic.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+import torch
+from torch import nn
+
+from collabopt.errors import ConfigError
+from collabopt.optim.state.checks import check_tensors
+from collabopt.optim.state.tree import Tree
+
+Values = Sequence[torch.Tensor]
+"""A copy of every buffer, which is never written to: the network thread may be reading it."""
+
+
+class Buffers:
+    def __init__(self, homes: Mapping[str, tuple[nn.Module, str]]) -> None:
+        self._homes = homes
+        self.committed: Values = [buffer.detach().clone() for buffer in self._live()]
+        self.kept: Values = self.committed
+        """As of the last good batch."""
+        self.numel = sum(buffer.numel() + 1 for buffer in self.committed)
+
+    def _live(self) -> list[torch.Tensor]:
+        return [getattr(module, attribute) for module, attribute in self._homes.values()]
+
+    def copy(self) -> Values:
+        copies = [buffer.detach().clone() for buffer in self._live()]
+        for name, copy, committed in zip(self._homes, copies, self.committed, strict=True):
+            if copy.shape != committed.shape:
+                raise ConfigError(
+                    f"The buffer {name} has changed its shape, so peers cannot average it. "
+                    "Register it with persistent=False."
+                )
+        return copies
+
+    def restore(self) -> None:
+        """Undo what a dropped batch did."""
+        for buffer, kept in zip(self._live(), self.kept, strict=True):
+            buffer.detach().copy_(kept)
+
+    def _places(self, vector: torch.Tensor) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+        """For each buffer, its flag and its values. Flags come first, so that idle values stay all zero."""
+        count = len(self.committed)
+        values = vector[count:].split_with_sizes([buffer.numel() for buffer in self.committed])
+        return zip(vector[:count], values, strict=True)
+
+    def change(self, before: Values, after: Values) -> torch.Tensor:
+        """This peer's contribution."""
+        vector = torch.zeros(self.numel, dtype=torch.float32, device="cpu")
+        for (flag, values), old, new in zip(self._places(vector), before, after, strict=True):
+            if not torch.equal(old, new):
+                sent = (new if new.is_floating_point() else new.long() - old.long()).float().flatten()
+                if sent.isfinite().all():
+                    flag.fill_(1.0)
+                    values.copy_(sent)
+        return vector
+
+    def commit(self, mean: torch.Tensor, *, install: bool = True) -> None:
+        committed = []
+        for (flag, values), old in zip(self._places(mean), self.committed, strict=True):
+            if flag <= 0:
+                committed.append(old)
+            elif old.is_floating_point():
+                committed.append((values / flag).to(old).nan_to_num_().view(old.shape))
+            else:
+                committed.append((old.long() + values.round().to(old.device).long().view(old.shape)).to(old))
+        self.committed = committed
+        if install:
+            self.kept = committed
+            self.restore()
+
+    def export(self) -> Tree:
+        return dict(zip(self._homes, self.committed, strict=True))
+
+    def check(self, tree: Tree) -> None:
+        check_tensors(tree, self.export(), "buffers")
+
+    def import_(self, tree: Tree, *, install: bool = True) -> None:
+        self.committed = [tree[name].to(old.device, copy=True) for name, old in self.export().items()]
+        if install:
+            self.kept = self.committed
+            self.restore()

@@ -1,0 +1,94 @@
+"""Which of a model's tensors are trained, frozen or buffers, under names that no wrapper changes."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+from torch import nn
+
+from collabopt.errors import ConfigError
+from collabopt.optim.state.checks import spec_of
+from collabopt.protocol.spec import TensorSpec
+
+
+def _plain(name: str) -> str:
+    return ".".join(part for part in name.split(".") if part != "_orig_mod")
+
+
+def unwrapped(model: nn.Module) -> nn.Module:
+    while True:
+        if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
+            model = model.module
+        elif isinstance(compiled := model._modules.get("_orig_mod"), nn.Module):
+            model = compiled
+        else:
+            return model
+
+
+@dataclass(frozen=True)
+class Inventory:
+    """A tied tensor is listed once, under its first name."""
+
+    trained: dict[str, nn.Parameter]
+    frozen: dict[str, nn.Parameter]
+    buffers: dict[str, tuple[nn.Module, str]]
+    """By owner, since a module may replace its buffer. Those left out of `state_dict` are caches."""
+    specs: tuple[TensorSpec, ...]
+
+    @classmethod
+    def of(cls, model: nn.Module, optimizer: torch.optim.Optimizer) -> Self:
+        _check_arguments(model, optimizer)
+        model = unwrapped(model)
+        group_of = {p: number for number, group in enumerate(optimizer.param_groups) for p in group["params"]}
+        if strays := len(group_of.keys() - set(model.parameters())):
+            raise ConfigError(
+                f"{strays} of the optimizer's parameters are not in the model, so peers could not name them. "
+                "Pass the module that holds them all, such as a ModuleDict of the parts."
+            )
+        trained, frozen, specs = {}, {}, []
+        for full_name, parameter in model.named_parameters():
+            name = _plain(full_name)
+            _check_tensor(name, parameter)
+            if parameter.requires_grad and parameter in group_of:
+                trained[name] = parameter
+                specs.append(spec_of(name, parameter, f"in parameter group {group_of[parameter]}"))
+            else:
+                frozen[name] = parameter
+                specs.append(spec_of(name, parameter, "frozen"))
+        if not any(parameter.numel() for parameter in trained.values()):
+            raise ConfigError("None of the optimizer's parameters requires a gradient. Unfreeze some.")
+        buffers, saved = {}, model.state_dict(keep_vars=True)
+        for full_name, buffer in model.named_buffers():
+            if full_name in saved:
+                owner, _, attribute = full_name.rpartition(".")
+                _check_tensor(full_name, buffer)
+                buffers[_plain(full_name)] = model.get_submodule(owner), attribute
+                specs.append(spec_of(_plain(full_name), buffer, "a buffer"))
+        return cls(trained, frozen, buffers, tuple(specs))
+
+
+def _check_arguments(model: object, optimizer: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise ConfigError(f"model is a {type(model).__name__}. Pass the torch.nn.Module itself.")
+    if not isinstance(optimizer, torch.optim.Optimizer):
+        raise ConfigError(
+            f"optimizer is a {type(optimizer).__name__}. "
+            "Pass a torch optimizer, such as torch.optim.AdamW(model.parameters())."
+        )
+    if isinstance(optimizer, torch.optim.LBFGS | torch.optim.SparseAdam):
+        raise ConfigError(
+            f"{type(optimizer).__name__} cannot step on a dense, averaged gradient alone. "
+            "Use one that can, such as SGD or AdamW."
+        )
+    if any(type(module).__name__ == "FullyShardedDataParallel" for module in model.modules()):
+        raise ConfigError(
+            "The FullyShardedDataParallel wrapper hides the model's parameters from other peers. "
+            "Pass a model that each rank holds whole."
+        )
+
+
+def _check_tensor(name: str, tensor: torch.Tensor) -> None:
+    if nn.parameter.is_lazy(tensor) or tensor.is_meta:
+        raise ConfigError(f"{name} has no values yet. Materialise the model, or run one batch through it.")
+    if tensor.is_complex() or tensor.layout != torch.strided or type(tensor).__name__ == "DTensor":
+        raise ConfigError(f"{name} is complex, sparse or sharded. Peers average whole, dense, real tensors.")

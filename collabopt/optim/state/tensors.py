@@ -1,0 +1,176 @@
+"""The small interface through which the state averager reaches tensors, and its form for one process."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from typing import Protocol
+
+import torch
+
+from collabopt.errors import ConfigError, StateError
+from collabopt.optim.state.checks import check_keys, check_tensors
+from collabopt.optim.state.hyperparameters import Hyperparameters
+from collabopt.optim.state.model import Inventory
+from collabopt.optim.state.optimizer_state import OptimizerState
+from collabopt.optim.state.schedule import Schedule, SchedulerLike
+from collabopt.optim.state.tree import Tree
+
+Gradients = Sequence[torch.Tensor | None]
+"""One for each trained parameter, in the model's order."""
+
+
+class Tensors(Protocol):
+    """The weights, optimizer state and schedule that a run's commits act on."""
+
+    def export(self) -> dict[str, Tree]:
+        """The live tensors, not copies. "frozen" comes first, so that its chunks never shift."""
+
+    def agreed(self) -> Tree:
+        """The part of `export` that changes, and is meant to be bit-identical on every peer."""
+
+    def check(self, tree: Tree) -> None:
+        """Raise `StateError` unless `import_` can take the tree. Reads no tensor's values."""
+
+    def import_(self, tree: Tree, *, mending: bool) -> None:
+        """Copy a state in. When `mending` drift, whatever is this peer's own stays as it is."""
+
+
+def copy_into(ours: Mapping[str, torch.Tensor], theirs: Mapping[str, torch.Tensor]) -> None:
+    for name, tensor in ours.items():
+        tensor.detach().copy_(theirs[name])
+
+
+@contextmanager
+def gradients_lent(parameters: Sequence[torch.Tensor], gradients: Gradients) -> Iterator[None]:
+    """Show the optimizer these gradients, and give the user's own back afterwards."""
+    own = [parameter.grad for parameter in parameters]
+    try:
+        for parameter, gradient in zip(parameters, gradients, strict=True):
+            if gradient is not None and (
+                (gradient.dtype, gradient.device) != (parameter.dtype, parameter.device)
+                or not parameter.is_contiguous()
+            ):
+                gradient = torch.empty_like(parameter).copy_(gradient)
+            parameter.grad = gradient
+        yield
+    finally:
+        for parameter, gradient in zip(parameters, own, strict=True):
+            parameter.grad = gradient
+
+
+class ModelTensors:
+    """A model that this process holds whole. With `offload`, the optimizer steps copies on the CPU."""
+
+    def __init__(
+        self,
+        inventory: Inventory,
+        optimizer: torch.optim.Optimizer,
+        scheduler: SchedulerLike | None,
+        *,
+        offload: bool = False,
+    ) -> None:
+        self.inventory, self.optimizer = inventory, optimizer
+        self.hyperparameters = Hyperparameters(optimizer)
+        self.schedule = None if scheduler is None else Schedule(scheduler, optimizer)
+        self._trained = list(inventory.trained.values())
+        held = {parameter for group in optimizer.param_groups for parameter in group["params"]}
+        self._resting = {name: parameter for name, parameter in inventory.frozen.items() if parameter in held}
+        self._stepped = {name: _master(p) if offload else p for name, p in inventory.trained.items()}
+        pairs = zip(self._trained, self._stepped.values(), strict=True)
+        self._masters: dict[torch.Tensor, torch.Tensor] = {p: m for p, m in pairs if m is not p}
+        if self._masters and optimizer.state:
+            raise ConfigError("offload_optimizer needs an optimizer that has taken no step. Make a new one.")
+        self._state = OptimizerState(optimizer, inventory.trained, self._stepped)
+
+    @property
+    def settings(self) -> dict[str, str]:
+        finer = any(master.dtype != parameter.dtype for parameter, master in self._masters.items())
+        return {
+            **self.hyperparameters.settings,
+            "scheduler": type(self.schedule.scheduler).__name__ if self.schedule else "None",
+            "offload_optimizer, for weights below fp32,": str(finer),
+        }
+
+    def gather(self) -> Gradients:
+        for name, parameter in self._resting.items():
+            if parameter.requires_grad or parameter.grad is not None:
+                raise ConfigError(
+                    f"{name} was frozen when this peer joined, and is trained now. "
+                    "Keep it frozen, or start a run that trains it from the beginning."
+                )
+        return [parameter.grad for parameter in self._trained]
+
+    def apply(self, gradients: Gradients, hyperparameters: Sequence[float]) -> None:
+        """One step of the optimizer, with the plan's numbers, and then of the schedule."""
+        if self.schedule is not None and hyperparameters:
+            self.hyperparameters.write(hyperparameters)
+        borrow = self.schedule is None and hyperparameters
+        with (
+            self.hyperparameters.borrowed(hyperparameters) if borrow else nullcontext(),
+            gradients_lent(list(self._stepped.values()), gradients),
+            self._on_masters(),
+        ):
+            self.optimizer.step()
+        self._publish()
+        if self.schedule is not None:
+            self.schedule.step()
+
+    @contextmanager
+    def _on_masters(self) -> Iterator[None]:
+        """Outside a step the groups hold the model's own parameters, as clipping and `zero_grad` expect."""
+        self._swap(self._masters)
+        try:
+            yield
+        finally:
+            self._swap({master: parameter for parameter, master in self._masters.items()})
+
+    def _swap(self, replacements: Mapping[torch.Tensor, torch.Tensor]) -> None:
+        if replacements:
+            state = self.optimizer.state
+            for group in self.optimizer.param_groups:
+                group["params"] = [replacements.get(tensor, tensor) for tensor in group["params"]]
+            state.update({new: state.pop(old) for old, new in replacements.items() if old in state})
+
+    def _publish(self) -> None:
+        for parameter, master in self._masters.items():
+            parameter.detach().copy_(master)
+
+    def export(self) -> dict[str, Tree]:
+        return {
+            "frozen": self.inventory.frozen,
+            "weights": self._stepped,
+            "optimizer": self._state.export(),
+            "scheduler": self.schedule.export() if self.schedule else None,
+        }
+
+    def agreed(self) -> Tree:
+        return [self._stepped, self._state.export()["state"]]
+
+    def check(self, tree: Tree) -> None:
+        check_keys(tree, ("frozen", "weights", "optimizer", "scheduler"), "it")
+        check_tensors(tree["weights"], self._stepped, "trained weights")
+        check_tensors(tree["frozen"], self.inventory.frozen, "frozen weights")
+        self._state.check(tree["optimizer"])
+        if self.schedule is not None:
+            self.schedule.check(tree["scheduler"])
+        elif tree["scheduler"] is not None:
+            raise StateError("it has a scheduler, and this optimizer has none")
+
+    def import_(self, tree: Tree, *, mending: bool) -> None:
+        # With no schedule of the run's, the rate is the user's to set, and mending must not undo that.
+        own = self.hyperparameters.read() if mending and self.schedule is None else None
+        copy_into(self.inventory.frozen, tree["frozen"])
+        copy_into(self._stepped, tree["weights"])
+        self._publish()
+        self._state.import_(tree["optimizer"])
+        if self.schedule is not None:
+            self.schedule.import_(tree["scheduler"])
+        if own is not None:
+            self.hyperparameters.write(own)
+
+
+def _master(parameter: torch.Tensor) -> torch.Tensor:
+    dtype = torch.promote_types(parameter.dtype, torch.float32)
+    if parameter.is_cpu and parameter.dtype == dtype:
+        return parameter
+    master = parameter.detach().to("cpu", dtype)
+    return torch.nn.Parameter(master.pin_memory() if parameter.is_cuda else master)

@@ -1,0 +1,136 @@
+"""States as trees of tensors and plain values, and their form as bytes.
+
+The bytes are a msgpack header, which is the tree with a dtype and a shape in each tensor's place, and
+then the tensors in the header's order. Nothing in them can name code.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from math import prod
+from typing import Any
+
+import msgpack
+import numpy
+import torch
+
+from collabopt.errors import StateError
+from collabopt.protocol.records import Head, digest_of
+from collabopt.swarm.replica import Snapshot
+
+Tree = Any
+
+ALIGNMENT = 16
+MAX_DEPTH = 16
+DTYPES = {
+    str(value).removeprefix("torch."): value
+    for value in vars(torch).values()
+    if isinstance(value, torch.dtype) and not str(value).startswith(("torch.q", "torch.bits"))
+}
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def map_tensors(tree: Tree, change: Callable[[torch.Tensor], Any], depth: int = 0) -> Tree:
+    """A copy of the tree, of built-in types alone. `StateError` for anything that cannot travel."""
+    if depth > MAX_DEPTH:
+        raise StateError("its values are nested too deeply")
+    if isinstance(tree, torch.Tensor):
+        return change(tree)
+    if isinstance(tree, numpy.number | numpy.bool_):
+        return tree.item()
+    if tree is None or type(tree) in (bool, int, float, str):
+        return tree
+    if isinstance(tree, list | tuple):
+        items = [map_tensors(item, change, depth + 1) for item in tree]
+        return items if isinstance(tree, list) else tuple(items)
+    if isinstance(tree, Mapping) and all(isinstance(key, str | int | float) for key in tree):
+        entries = {key: map_tensors(value, change, depth + 1) for key, value in tree.items()}
+        return Counter(entries) if isinstance(tree, Counter) else entries
+    raise StateError(f"it holds a {type(tree).__name__}, where only tensors and plain values can travel")
+
+
+def tensors_in(tree: Tree) -> list[torch.Tensor]:
+    found: list[torch.Tensor] = []
+    map_tensors(tree, found.append)
+    return found
+
+
+def host_copy(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+
+
+def header_of(tree: Tree) -> bytes:
+    def tagged(node: Tree) -> Any:
+        if isinstance(node, torch.Tensor):
+            return ["tensor", dtype_name(node.dtype), *node.shape]
+        if isinstance(node, list | tuple):
+            return [type(node).__name__, *map(tagged, node)]
+        if isinstance(node, dict):
+            return [type(node).__name__, *([key, tagged(value)] for key, value in node.items())]
+        return node
+
+    return bytes(msgpack.packb(tagged(map_tensors(tree, lambda tensor: tensor))))
+
+
+def outline(header: bytes) -> Tree:
+    """The tree that a stranger's header describes, with tensors that take no memory."""
+
+    def built(node: Any, depth: int) -> Tree:
+        match node:
+            case None | bool() | int() | float() | str():
+                return node
+            case ["tensor", str(dtype), *shape] if all(type(size) is int for size in shape):
+                return torch.empty(shape, dtype=DTYPES[dtype], device="meta")
+            case ["list" | "tuple" as kind, *items] if depth < MAX_DEPTH:
+                return (list if kind == "list" else tuple)(built(item, depth + 1) for item in items)
+            case ["dict" | "Counter" as kind, *pairs] if depth < MAX_DEPTH:
+                entries = {key: built(value, depth + 1) for key, value in pairs}
+                return entries if kind == "dict" else Counter(entries)
+        raise ValueError
+
+    try:
+        return map_tensors(built(msgpack.unpackb(header), 0), lambda tensor: tensor)
+    except (ValueError, TypeError, KeyError, RuntimeError, OverflowError, msgpack.UnpackException):
+        raise StateError("its header does not parse") from None
+
+
+def _size(tensor: torch.Tensor) -> int:
+    return prod(tensor.shape) * tensor.element_size()
+
+
+def size_of(tree: Tree) -> int:
+    return sum(_size(tensor) + -_size(tensor) % ALIGNMENT for tensor in tensors_in(tree))
+
+
+def _parts(tree: Tree) -> Iterator[memoryview]:
+    for tensor in tensors_in(tree):
+        if tensor.numel():
+            flat = tensor.detach().cpu().contiguous().view(-1)
+            yield flat.as_strided(flat.shape, (1,)).view(torch.uint8).numpy().data
+            yield memoryview(bytes(-_size(tensor) % ALIGNMENT))
+
+
+def digest_tree(tree: Tree) -> bytes:
+    return digest_of([header_of(tree), digest_of(_parts(tree))])
+
+
+def to_snapshot(head: Head, tree: Tree) -> Snapshot:
+    """It shares memory with the tree's host tensors."""
+    return Snapshot(head, header_of(tree), [part for part in _parts(tree) if part])
+
+
+def from_snapshot(snapshot: Snapshot) -> Tree:
+    """Its tensors share memory with the snapshot."""
+    offset = 0
+
+    def filled(blank: torch.Tensor) -> torch.Tensor:
+        nonlocal offset
+        start, size = offset, _size(blank)
+        offset += size + -size % ALIGNMENT
+        if not size:
+            return torch.empty_like(blank, device="cpu")
+        return torch.frombuffer(snapshot.view(start, size), dtype=blank.dtype).view(blank.shape)
+
+    return map_tensors(outline(snapshot.header), filled)
