@@ -1,0 +1,22 @@
+import os
+
+# Before torch loads, and for every process that a test starts: peers outnumber the cores.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+import pytest
+
+from tests.swarms import Network, Swarm
+
+
+@pytest.fixture(scope="module")
+def shared_network():
+    network = Network()
+    yield network
+    network.close()
+
+
+@pytest.fixture
+def swarm(shared_network):
+    swarm = Swarm(shared_network)
+    yield swarm
+    swarm.close()
