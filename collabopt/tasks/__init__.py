@@ -1,0 +1,1 @@
+"""Things to train: a small byte-level transformer, and its text."""
