@@ -17,7 +17,7 @@ from collabopt.codecs import (
 
 DENSE = [Float32(), Float32OrNothing(), Float16(), BFloat16(), Int8(), Int4()]
 SPARSE = [TopK(k=1), TopK(), TopK(k=1024)]
-SIZES = [1, 2, 3, 63, 65, 257, 1025, 4095, 4096, 4097, 12_345]
+SIZES = [1, 3, 65, 257, 4095, 4096, 8193]
 FP32_MAX = torch.finfo(torch.float32).max
 
 

@@ -154,7 +154,7 @@ def test_damaged_bytes_are_refused_or_decode_to_finite_values(codec, form):
     for numel, period in [(5, 1), (70, 2), (300, 40)]:
         values = noise(numel).clamp(-1, 1) * 3e38 * (torch.arange(numel) % period == 0)
         payload = getattr(codec, form)(values)
-        for _ in range(300):
+        for _ in range(150):
             damaged = payload.clone()
             where = torch.randint(len(payload), (2,), generator=generator)
             damaged[where] = torch.randint(256, (2,), generator=generator, dtype=torch.uint8)

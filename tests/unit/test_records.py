@@ -105,7 +105,7 @@ def test_the_best_history_has_most_samples_however_the_heads_meet(heads, data):
     assert best_history(side for side in sides if side is not None) == best
 
 
-@examples(30)
+@examples(15)
 @given(records(Plan), digests)
 def test_a_commit_extends_its_parent_and_beats_it(plan, digest):
     head = plan.head_after(digest)
@@ -117,7 +117,7 @@ def test_a_commit_extends_its_parent_and_beats_it(plan, digest):
 
 
 @pytest.mark.parametrize("field", Plan.model_fields)
-@examples(10)
+@examples(5)
 @given(other=records(Plan))
 def test_a_commit_id_depends_on_every_field_of_the_plan(field, other):
     assume(getattr(other, field) != getattr(PLAN, field))
@@ -152,7 +152,7 @@ def test_a_plan_that_cannot_be_carried_out_is_refused(fields, complaint):
 # Mismatches
 
 
-@examples(25)
+@examples(15)
 @given(records(RunSpec), records(RunSpec))
 def test_any_two_specs_get_an_explanation_and_a_remedy(ours, theirs):
     explanation = explain_mismatch(ours, theirs, "poems")

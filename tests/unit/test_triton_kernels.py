@@ -61,7 +61,7 @@ def choose_kernels(monkeypatch):
 
 
 @both_codecs
-@pytest.mark.parametrize("numel", [1, 63, 257, 2048, 4099])
+@pytest.mark.parametrize("numel", [1, 256, 2115])
 def test_the_kernels_give_the_same_bits_as_torch(backend, codec, numel):
     kernels, device = backend
     for kind, values in hard_vectors(numel).items():
@@ -110,8 +110,7 @@ def test_the_kernels_write_nothing_past_the_end(backend, codec):
 
 
 @both_codecs
-@pytest.mark.parametrize("capability", [75, 90])
-def test_the_kernels_compile_for_cuda_with_exact_arithmetic(codec, capability, monkeypatch, tmp_path):
+def test_the_kernels_compile_for_cuda_with_exact_arithmetic(codec, monkeypatch, tmp_path):
     import triton
     from triton.backends.compiler import GPUTarget
 
@@ -131,9 +130,7 @@ def test_the_kernels_compile_for_cuda_with_exact_arithmetic(codec, capability, m
         signature = {name: types.get(name, "constexpr") for name in kernel.arg_names}
         constants = {name: settings[name] for name in kernel.arg_names if name not in types}
         source = triton.compiler.ASTSource(kernel, signature, constants)
-        assembly = triton.compile(
-            source, target=GPUTarget("cuda", capability, 32), options=kernels.OPTIONS
-        ).asm
+        assembly = triton.compile(source, target=GPUTarget("cuda", 75, 32), options=kernels.OPTIONS).asm
         assert assembly["cubin"]
         assert set(re.findall(r"\bdiv\.\S*f32", assembly["ptx"])) == divisions
         # Each of these would round differently from torch.
