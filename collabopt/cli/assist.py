@@ -27,8 +27,9 @@ class Assistant:
         self._connection.on_close(self._stop)
 
     async def _enter(self) -> None:
-        self._member = Member(self._run_id, None, self._environment)
-        await self._member.start()
+        member = Member(self._run_id, None, self._environment)
+        await member.start()
+        self._member = member
 
     async def _supervise(self) -> None:
         while True:

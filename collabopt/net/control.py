@@ -89,6 +89,11 @@ class Control:
         request = pb.RemoveStreamHandlerRequest(addr=self._inbox_address, proto=[protocol])
         await self._ask(type=pb.Request.REMOVE_STREAM_HANDLER, removeStreamHandler=request)
 
+    async def remove_built_in_handler(self, protocol: str) -> None:
+        """The daemon removes only handlers that we added, so ours replaces its own first."""
+        await self.add_handler(protocol)
+        await self.remove_handler(protocol)
+
     async def open_stream(self, peer_id: str, protocol: str) -> SocketStream:
         request = pb.StreamOpenRequest(peer=peer_id_bytes(peer_id), proto=[protocol], timeout=DIAL_TIMEOUT)
         stream, reply = await self._exchange(type=pb.Request.STREAM_OPEN, streamOpen=request)

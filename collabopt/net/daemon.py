@@ -19,6 +19,8 @@ from collabopt.net.settings import PeerConfig
 
 log = logging.getLogger(__name__)
 
+RELAY_PROTOCOL = "/libp2p/circuit/relay/0.2.0/hop"
+
 _START_TIMEOUT = 30.0
 _STOP_GRACE = 0.3
 _ENVIRONMENT = {
@@ -41,6 +43,8 @@ def daemon_flags(config: PeerConfig, listen: Sequence[Address]) -> dict[str, obj
         "connManager": 1,
         "connLo": 2048,
         "connHi": 4096,
+        # Not with forceReachabilityPublic: the relay with the wide limits would then start at once, and in
+        # half of all starts be replaced for good by the daemon's built-in one, which passes 128 KiB.
         "relay": int(config.use_relay),
         "relayService": int(config.use_relay),
         "autonat": int(config.use_relay),
@@ -50,8 +54,6 @@ def daemon_flags(config: PeerConfig, listen: Sequence[Address]) -> dict[str, obj
         flags["announceAddrs"] = _joined(config.announce_maddrs)
     if config.use_auto_relay:
         flags.update(autoRelay=1, trustedRelays=_joined(config.initial_peers))
-    elif config.use_relay:
-        flags["forceReachabilityPublic"] = 1  # It relays only once it believes this.
     return flags
 
 

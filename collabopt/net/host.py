@@ -10,7 +10,7 @@ from collabopt.net import reachability
 from collabopt.net.addresses import Address, contact_at, contacts_of, widest_first
 from collabopt.net.calls import Calls
 from collabopt.net.control import Control
-from collabopt.net.daemon import Daemon, daemon_flags
+from collabopt.net.daemon import RELAY_PROTOCOL, Daemon, daemon_flags
 from collabopt.net.dht import Dht
 from collabopt.net.directory import DhtDirectory
 from collabopt.net.files import SocketFolder
@@ -114,7 +114,7 @@ class Host:
                     "Other peers cannot connect to this one at %s, so it takes part through outbound "
                     "connections only. That is enough while some peer in the run is reachable. To accept "
                     "connections, open or forward a port, and name it in host_maddrs and announce_maddrs.",
-                    ", ".join(map(str, own)),
+                    ", ".join(map(str, widest_first(own))),
                 )
         self.addresses = widest_first(usable)
         self.transport.contact = contact_at(self.transport.contact.id, self.addresses)
@@ -147,6 +147,9 @@ class Host:
         flags = daemon_flags(self._config, self._listen)
         self._daemon = await Daemon.start(self._control.path, self._identity.key, flags)
         await self._calls.attach()
+        if not self._config.use_relay:
+            # The daemon relays for anyone, whatever its flags say.
+            await self._control.remove_built_in_handler(RELAY_PROTOCOL)
 
     async def _stop_daemon(self) -> None:
         daemon, self._daemon = self._daemon, None

@@ -54,7 +54,8 @@ class Transport(Protocol):
         """Open a stream, or raise `ConnectionError` with a short cause within a few seconds.
 
         A connection that either side has made is used again, so a peer that dialled us can be reached
-        even if it has no address. Earlier failures never delay a new try.
+        even if it has no address. Earlier failures never delay a new try. A peer that has stopped serving
+        the protocol may refuse only at the first `read`.
         """
 
     async def dialable(self, contact: Contact) -> bool:

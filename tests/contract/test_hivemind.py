@@ -8,10 +8,10 @@ from contextlib import asynccontextmanager
 import psutil
 import pytest
 
-from collabopt.net.addresses import Address, peer_id_bytes
+from collabopt.net.addresses import Address, contact_at, peer_id_bytes
 from collabopt.net.calls import Calls
 from collabopt.net.control import Control
-from collabopt.net.daemon import Daemon, daemon_flags
+from collabopt.net.daemon import RELAY_PROTOCOL, Daemon, daemon_flags
 from collabopt.net.files import SocketFolder
 from collabopt.net.hivemind_adapter import DHTID, key_id, pack_address, unpack_address
 from collabopt.net.identity import Identity
@@ -38,7 +38,7 @@ async def hosts():
 
 @asynccontextmanager
 async def bare_daemon():
-    """A daemon with nothing of ours to restart it. Yields its process, and its lifeline."""
+    """A daemon with nothing of ours to restart it. Yields its process, lifeline and control socket."""
     folder, identity = SocketFolder(), await Identity.acquire(None)
     control = Control(folder.path)
     calls = Calls(control)
@@ -47,7 +47,7 @@ async def bare_daemon():
     try:
         await calls.attach()
         assert peer_id_bytes((await control.identify())[0])[6:] == identity.key[-32:]
-        yield psutil.Process(daemon._process.pid), calls
+        yield psutil.Process(daemon._process.pid), calls, control
     finally:
         await calls.close()
         await daemon.stop()
@@ -55,17 +55,26 @@ async def bare_daemon():
 
 
 async def test_the_daemon_exits_when_its_lifeline_closes():
-    async with bare_daemon() as (process, calls):
+    async with bare_daemon() as (process, calls, _):
         await calls.close()
         await until(lambda: has_ended(process))
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
 async def test_a_signal_ends_the_daemon_and_its_lifeline_tells(number):
-    async with bare_daemon() as (process, calls):
+    async with bare_daemon() as (process, calls, _):
         assert not calls.detached.is_set()
         process.send_signal(number)
         await until(calls.detached.is_set)
+
+
+async def test_the_daemon_relays_whatever_its_flags_say_and_a_host_stops_that(hosts):
+    host = await hosts.add()
+    async with bare_daemon() as (process, _, control):
+        assert "-relay=0" in process.cmdline()
+        await host.transport.open(contact_at(*await control.identify()), RELAY_PROTOCOL)
+        with pytest.raises(ConnectionError, match="not supported"):
+            await control.open_stream(*ids(host), RELAY_PROTOCOL)
 
 
 async def test_ending_one_direction_of_a_stream_ends_both(hosts):

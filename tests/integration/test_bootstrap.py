@@ -16,7 +16,9 @@ import psutil
 import pytest
 import typer
 
-from collabopt.cli import app
+from collabopt import NetworkError, Peer
+from collabopt.cli import app, assist
+from collabopt.net.daemon import RELAY_PROTOCOL
 from collabopt.net.hivemind_adapter import DAEMON_PATH
 from collabopt.protocol.contact import Contact
 from tests.contract.networks import (
@@ -34,10 +36,10 @@ from tests.contract.networks import (
     running,
     stock_node,
     unknown_peer_id,
+    wait_for,
 )
 
 COMMAND = sys.executable, "-m", "collabopt"
-RELAY_PROTOCOL = "/libp2p/circuit/relay/0.2.0/hop"
 STOCK_DHT = """
 import functools
 from hivemind.hivemind_cli import run_dht
@@ -135,10 +137,26 @@ async def test_peers_of_both_kinds_meet_through_it_and_its_address_outlasts_a_re
                 result = json.loads(line)
                 assert Path(result.pop("identity_path")).is_relative_to(home)
                 assert result == {"peer_id": peer_id, "addresses": [address], "assisting": ["poems", "v1.5"]}
+                newcomer = await network.add(initial_peers=address)
                 with pytest.raises(ConnectionError, match="does not serve this protocol"):
-                    await ours.transport.open(contact, RELAY_PROTOCOL)
+                    await newcomer.transport.open(contact, RELAY_PROTOCOL)
                 while not await listed(ours, "poems") == await listed(ours, "v1.5") == {peer_id}:
                     await asyncio.sleep(0.05)
+
+
+def test_an_assistant_that_fails_says_so_and_enters_the_run_again(monkeypatch, caplog):
+    monkeypatch.setattr(assist, "_RETRY_PAUSE", 0.0)
+    with Peer() as peer:
+        connection = peer._connect()
+        assistant = assist.Assistant("run", connection)
+        connection.run(assistant.start())
+        failed = assistant._member
+        connection.loop.call_soon_threadsafe(failed._fail, NetworkError("The fault."))
+        wait_for(lambda: assistant._member is not failed and assistant._member.roster == (peer.peer_id,))
+        assert connection.run(listed(connection, "run")) == {peer.peer_id}
+    assert [record.message for record in caplog.records] == [
+        "Assisting run 'run' failed, and starts again in 0 s. The fault."
+    ]
 
 
 async def test_our_peers_meet_through_a_stock_hivemind_dht(home):
