@@ -14,6 +14,7 @@ from collabopt.errors import (
 
 if TYPE_CHECKING:
     from collabopt.optim.collaborative import CollaborativeOptimizer
+    from collabopt.optim.diloco import DiLoCo
     from collabopt.optim.report import RoundReport
     from collabopt.peer import Peer
 
@@ -21,6 +22,7 @@ __all__ = [
     "CollaboptError",
     "CollaborativeOptimizer",
     "ConfigError",
+    "DiLoCo",
     "MismatchError",
     "NetworkError",
     "Peer",
@@ -32,6 +34,7 @@ __all__ = [
 # Imported on first use: torch takes seconds to load, and `collabopt --help` needs none of it.
 _HOMES = {
     "CollaborativeOptimizer": "collabopt.optim.collaborative",
+    "DiLoCo": "collabopt.optim.diloco",
     "Peer": "collabopt.peer",
     "RoundReport": "collabopt.optim.report",
 }

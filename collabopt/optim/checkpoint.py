@@ -59,7 +59,7 @@ def _checked(saved: Any, engine: Engine) -> tuple[Head, Tree]:
         head = Head(epoch=saved["epoch"], id=bytes.fromhex(saved["commit"]), samples=saved["samples"])
     except (ValidationError, ValueError, TypeError):
         raise StateError("its place in history is damaged") from None
-    engine.method.check_own(saved["own"])
+    engine.method.check_own(saved["own"], head.epoch)
     with engine.state.lock:
         engine.state.check(saved["run"])
     if not isinstance(saved["memory"], list) or not all(isinstance(part, dict) for part in saved["memory"]):

@@ -1,15 +1,17 @@
 """The options of the optimizers."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
 import numpy
-from pydantic import BeforeValidator, Field, field_validator
+from pydantic import BeforeValidator, Field, field_validator, model_validator
+from torch import nn
 
 from collabopt.codecs import Codec, PowerSGD, resolve_codec
 from collabopt.config import Config
 from collabopt.protocol.records import MAX_MEMBERS
 
 MAX_RUN_ID = 200
+MAX_FRAGMENTS = 512
 AGGREGATORS = ("mean",)
 
 
@@ -17,7 +19,7 @@ def _whole(value: object) -> object:
     return value.item() if isinstance(value, numpy.integer) else value
 
 
-Natural = Annotated[int, Field(strict=True, ge=0, lt=1 << 31), BeforeValidator(_whole)]
+Whole = Annotated[int, Field(strict=True, lt=1 << 31), BeforeValidator(_whole)]
 Positive = Annotated[int, Field(strict=True, ge=1, lt=1 << 31), BeforeValidator(_whole)]
 
 
@@ -61,3 +63,41 @@ class CollaborativeSettings(RunSettings):
     target_batch_size: Positive
     overlap: bool
     offload_optimizer: bool
+
+
+class DiLoCoSettings(RunSettings):
+    sync_every: Whole
+    fragments: int | tuple[nn.Module, ...]
+    fragment_sync_delay: Whole
+    fragment_update_alpha: float
+
+    @field_validator("fragments", mode="plain")
+    @classmethod
+    def _are_fragments(cls, value: Any) -> int | tuple[nn.Module, ...]:
+        value = _whole(value)
+        if isinstance(value, list | tuple | nn.ModuleList) and all(isinstance(m, nn.Module) for m in value):
+            value, count = tuple(value), len(value)
+        elif type(value) is int:
+            count = value
+        else:
+            raise ValueError(f"fragments is a {type(value).__name__}. Give a count, or a list of modules.")
+        _require_within("fragments", count, 1, MAX_FRAGMENTS, f"a run has 1 to {MAX_FRAGMENTS}")
+        return value if isinstance(value, tuple) else count
+
+    @model_validator(mode="after")
+    def _is_a_schedule(self) -> Self:
+        count = self.fragments if isinstance(self.fragments, int) else len(self.fragments)
+        turn = max((2 * self.sync_every + count) // (2 * count), 1)
+        reason = f"it must be a positive multiple of the number of fragments, {count}"
+        _require_within("sync_every", self.sync_every, turn * count, turn * count, reason)
+        reason = f"a fragment's round must end within its turn of {turn} steps"
+        _require_within("fragment_sync_delay", self.fragment_sync_delay, 0, turn - 1, reason)
+        _require_within("fragment_update_alpha", self.fragment_update_alpha, 0.0, 1.0, "it is from 0 to 1")
+        return self
+
+
+def _require_within(name: str, value: float, low: float, high: float, reason: str) -> None:
+    if (nearest := min(max(value, low), high)) != value:
+        raise ValueError(
+            f"{name}={value} cannot work: {reason}. The nearest valid value is {name}={nearest}."
+        )

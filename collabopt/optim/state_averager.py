@@ -32,6 +32,10 @@ class StateAverager:
         self.version += 1
         self._stepped_at.update(dict.fromkeys(parameters, self.version))
 
+    def loaded(self) -> None:
+        self.version += 1
+        self._loaded_at = self.version
+
     def changes_since(self, version: int) -> Changes:
         stepped = frozenset(name for name, at in self._stepped_at.items() if at > version)
         return Changes(self._loaded_at > version, stepped)
@@ -56,8 +60,7 @@ class StateAverager:
         self.buffers.check(tree["buffers"])
 
     def import_(self, tree: Tree, *, mending: bool) -> None:
-        self.version += 1
-        self._loaded_at = self.version
+        self.loaded()
         self.tensors.import_(_without_buffers(tree), mending=mending)
         self.buffers.import_(tree["buffers"], install=not mending)
 

@@ -132,7 +132,7 @@ class Accumulation:
     def export_own(self) -> Tree:
         return None
 
-    def check_own(self, tree: Tree) -> None:
+    def check_own(self, tree: Tree, epoch: int) -> None:
         if tree is not None:
             raise StateError("it was saved by another kind of optimizer")
 

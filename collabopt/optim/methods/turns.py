@@ -1,0 +1,250 @@
+"""DiLoCo: peers step by themselves, and fragments take turns at averaging what has changed.
+
+A peer sends a fragment `turn` steps after it last sent one, and merges the result `delay` steps after
+sending, waiting for it only then. A peer that the round finds short of its sending step gives what it has,
+from the network thread, and counts its next turn from there.
+"""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+
+import torch
+
+from collabopt.codecs import Codec, PowerSGD
+from collabopt.codecs.exact import all_finite
+from collabopt.errors import StateError
+from collabopt.optim.engine.method import Waits
+from collabopt.optim.engine.place import Place
+from collabopt.optim.exchange import exchange_for
+from collabopt.optim.exchange.base import Source, Vector, new_vector
+from collabopt.optim.methods.inner_step import InnerStep
+from collabopt.optim.state.buffers import Values
+from collabopt.optim.state.checks import check_keys, check_tensors
+from collabopt.optim.state.global_copies import Fragment
+from collabopt.optim.state.tensors import ModelTensors, copy_into
+from collabopt.optim.state.tree import Tree
+from collabopt.optim.state_averager import StateAverager
+from collabopt.swarm.history import Entry
+from collabopt.swarm.replica import Contribution, Offer
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class _Sending:
+    step: int
+    samples: int
+    buffers: tuple[Values, Values]
+    difference: torch.Tensor | None
+    """Taken at the sending step. A peer that is called early has none, and takes it for each attempt."""
+
+
+class Turns:
+    _samples: list[int]
+    """By fragment, since its last merge."""
+    _unmerged: list[int]
+    """By fragment, the commits that wait in the queue."""
+    _sent_at: int
+    _sending: _Sending | None
+    _in_flight: _Sending | None
+    """Committed, and to be merged at the end of the turn."""
+    _buffers_sent: Values | None
+    _refused: bool
+
+    def __init__(
+        self,
+        model: ModelTensors,
+        fragments: Sequence[Fragment],
+        state: StateAverager,
+        place: Place,
+        *,
+        codec: Codec | PowerSGD,
+        turn: int,
+        delay: int,
+        alpha: float,
+        max_grad_norm: float | None,
+    ) -> None:
+        self._model, self._fragments, self._state, self._place = model, fragments, state, place
+        self._turn, self._delay, self._alpha = turn, delay, alpha
+        self._inner_step = InnerStep(model, max_grad_norm)
+        cpu = torch.device("cpu")
+        self.exchanges = [exchange_for(codec, f.shapes, state.buffers.numel, cpu) for f in fragments]
+        self._bounds = [0, *accumulate(len(fragment.hyperparameters) for fragment in fragments)]
+        self._hyperparameters = self._read_hyperparameters()
+        self._steps = 0
+        self.forget()
+
+    def _read_hyperparameters(self) -> tuple[float, ...]:
+        return tuple(value for fragment in self._fragments for value in fragment.hyperparameters.read())
+
+    # On the training thread
+
+    def take_batch(self, samples: int) -> Waits:
+        buffers = self._state.buffers
+        with self._state.lock:
+            if not self._inner_step():
+                buffers.restore()
+                return
+            buffers.kept, self._hyperparameters = buffers.copy(), self._read_hyperparameters()
+            with self._place.lock:
+                self._steps += 1
+                self._samples = [held + samples for held in self._samples]
+        yield from ()
+
+    def tidy(self) -> None:
+        place = self._place
+        if self._refused:
+            self._refused = False
+            self._recover()
+        with place.lock:
+            if not self._at_sending_step():
+                return
+            head, fragment = place.head, self._fragments[self._next]
+        difference = fragment.difference()
+        if not all_finite(difference):
+            self._recover()
+        with place.lock:
+            if self._at_sending_step() and place.head == head:
+                self._sending = self._send(difference)
+
+    def _recover(self) -> None:
+        if all(parameter.isfinite().all() for parameter in self._model.inventory.trained.values()):
+            return
+        log.warning(
+            "This peer's weights hold NaN or inf, so it goes back to the global ones with a fresh inner "
+            "optimizer. If this happens again, lower the inner learning rate."
+        )
+        with self._state.lock:
+            for fragment in self._fragments:
+                fragment.merge(0.0)
+            self._model.optimizer.state.clear()
+            self._state.loaded()
+        with self._place.lock:
+            self._samples = [0] * len(self._fragments)
+
+    def apply(self, entry: Entry, *, again: bool) -> None:
+        number = entry.plan.parent.epoch % len(self._fragments)
+        fragment = self._fragments[number]
+        mean = new_vector(fragment.numel)
+        extras = self.exchanges[number].decode(entry.result, mean)
+        self._state.stepped(() if again else fragment.local)
+        fragment.step(mean, entry.plan.hyperparameters[self._bounds[number] : self._bounds[number + 1]])
+        self._state.buffers.commit(extras, install=not again)
+        if again:
+            return
+        # With no steps of its own since the last merge, as in a replay, a peer has nothing to mix in.
+        fragment.merge(self._alpha if self._samples[number] else 0.0)
+        with self._place.lock:
+            self._samples[number], self._buffers_sent = 0, None
+            self._unmerged[number] = max(self._unmerged[number] - 1, 0)
+            self._sent_at, self._in_flight = max(self._sent_at, self._steps - self._delay), None
+
+    def export_own(self) -> Tree:
+        with self._place.lock:
+            sending = self._in_flight or self._sending
+            sending = sending if sending and sending.difference is not None else None
+            return {
+                "weights": self._model.inventory.trained,
+                "steps": self._steps - (sending.step if sending else self._sent_at),
+                "samples": list(self._samples),
+                "sent": sending and {"samples": sending.samples, "difference": sending.difference},
+            }
+
+    def check_own(self, tree: Tree, epoch: int) -> None:
+        check_keys(tree, ("weights", "steps", "samples", "sent"), "a DiLoCo peer's own part")
+        check_tensors(tree["weights"], self._model.inventory.trained, "local weights")
+        if not isinstance(tree["samples"], list) or len(tree["samples"]) != len(self._fragments):
+            raise StateError(f"it does not have this optimizer's {len(self._fragments)} fragments")
+        counts = [tree["steps"], *tree["samples"]]
+        if (sent := tree["sent"]) is not None:
+            check_keys(sent, ("samples", "difference"), "its fragment in flight")
+            blank = new_vector(self._fragments[epoch % len(self._fragments)].numel, "meta")
+            check_tensors({"the fragment": sent["difference"]}, {"the fragment": blank}, "data in flight")
+            counts.append(sent["samples"])
+        if not all(type(count) is int and 0 <= count < 1 << 39 for count in counts):
+            raise StateError("its counts of steps and samples are damaged")
+
+    def import_own(self, tree: Tree) -> None:
+        copy_into(self._model.inventory.trained, tree["weights"])
+        kept = self._state.buffers.kept
+        with self._place.lock:
+            self._sent_at, self._samples = self._steps - tree["steps"], list(tree["samples"])
+            if (sent := tree["sent"]) is not None and not self._place.sealed:
+                difference = sent["difference"].to("cpu", copy=True)
+                self._sending = _Sending(self._sent_at, sent["samples"], (kept, kept), difference)
+
+    # Under the place's lock
+
+    @property
+    def _next(self) -> int:
+        return self._place.head.epoch % len(self._fragments)
+
+    def _to_give(self) -> int:
+        """Work on a fragment counts only if it began from the latest global copy."""
+        return 0 if self._unmerged[self._next] or self._place.load else self._samples[self._next]
+
+    def _at_sending_step(self) -> bool:
+        idle = self._sending is None and not self._place.sealed and self._place.applied == self._place.head
+        return idle and self._steps - self._sent_at >= self._turn and self._to_give() > 0
+
+    def _send(self, difference: torch.Tensor | None) -> _Sending:
+        buffers = self._state.buffers
+        return _Sending(
+            self._steps, self._to_give(), (self._buffers_sent or buffers.committed, buffers.kept), difference
+        )
+
+    def due_epoch(self) -> int:
+        place, flight = self._place, self._in_flight
+        early = flight is not None and self._steps < flight.step + self._delay
+        overtaken = place.called or place.head.epoch != place.applied.epoch + 1
+        return place.applied.epoch if early and not overtaken else place.head.epoch
+
+    def untidy(self) -> bool:
+        return self._refused or self._at_sending_step()
+
+    def must_wait(self) -> bool:
+        return self._sending is not None and self._steps >= self._sending.step + self._delay
+
+    def holding(self) -> tuple[int, bool]:
+        if self._sending is None:
+            return self._to_give(), False
+        return self._sending.samples, self._sending.difference is not None
+
+    def batches_to_go(self) -> int:
+        return 0 if self._sending else max(self._sent_at + self._turn - self._steps, 1)
+
+    def seal(self) -> Offer | None:
+        if self._sending is None and not self._to_give():
+            return None
+        sending = self._sending = self._sending or self._send(None)
+        fragment, exchange, state = self._fragments[self._next], self.exchanges[self._next], self._state
+
+        def read() -> Vector:
+            if (difference := sending.difference) is None:
+                with state.lock:
+                    difference = fragment.difference()
+            return Vector(difference, 1.0, state.buffers.change(*sending.buffers))
+
+        source = Source(read, may_block=lambda: sending.difference is None)
+        return Offer(sending.samples, self._hyperparameters, lambda part: exchange.contribution(source, part))
+
+    def release(self, *, discard: bool) -> None:
+        if discard:
+            self._sending, self._refused, self._sent_at = None, True, self._steps - self._delay
+        elif self._sending is not None and self._sending.difference is None:
+            self._sending = None
+
+    def committed(self, entry: Entry, contribution: Contribution | None) -> None:
+        sending, self._sending = self._sending, None
+        self._unmerged[self._next] += 1
+        self._in_flight = sending if sending and sending.difference is not None else None
+        self._sent_at = sending.step if sending else self._steps - self._delay
+        if sending is not None:
+            self._buffers_sent = sending.buffers[1]
+
+    def forget(self) -> None:
+        self._samples, self._unmerged = [0] * len(self._fragments), [0] * len(self._fragments)
+        self._sent_at, self._refused = self._steps - self._delay, False
+        self._sending = self._in_flight = self._buffers_sent = None
