@@ -13,4 +13,6 @@ class Contact(BaseModel):
     model_config = ConfigDict(frozen=True, strict=True, extra="forbid")
 
     id: PeerId
-    addresses: Annotated[tuple[Annotated[str, Field(max_length=512)], ...], Field(max_length=16)] = ()
+    addresses: Annotated[
+        tuple[Annotated[str, Field(max_length=512)], ...], Field(fail_fast=True, max_length=16)
+    ] = ()

@@ -1,5 +1,6 @@
 """Bytes on a stream: a preamble each way, then frames of one kind byte, a length and a body."""
 
+import itertools
 import struct
 from enum import IntEnum
 from typing import Annotated
@@ -20,6 +21,7 @@ HEADER = struct.Struct("!BI")
 
 _MESSAGE: TypeAdapter[Message] = TypeAdapter(Annotated[Message, Field(discriminator="type")])
 _MAX_ITEMS = 1 << 18
+_MAX_KEYS = 4096
 
 
 class Kind(IntEnum):
@@ -66,8 +68,23 @@ def parse_header(data: bytes | bytearray, *, max_message: int, max_data: int | N
 
 
 def parse_message(body: bytes | bytearray) -> Message:
+    containers = itertools.count(1)
+
+    def counted(container: object) -> object:
+        # One byte can describe an empty map, which takes 64 bytes here.
+        if next(containers) > _MAX_ITEMS:
+            raise ProtocolError("a message with too many parts")
+        return container
+
     try:
-        fields = msgpack.unpackb(body, use_list=False, max_array_len=_MAX_ITEMS, max_map_len=_MAX_ITEMS)
+        fields = msgpack.unpackb(
+            body,
+            use_list=False,
+            max_array_len=_MAX_ITEMS,
+            max_map_len=_MAX_KEYS,
+            object_hook=counted,
+            list_hook=counted,
+        )
         return _MESSAGE.validate_python(fields)
     except ValidationError as error:
         raise ProtocolError(f"a message with {error.error_count()} invalid fields") from None

@@ -20,7 +20,7 @@ from collabopt.protocol.spec import RunSpec, Text
 Seconds = Annotated[float, Field(ge=0, le=1e6)]
 Rate = Annotated[float, Field(gt=0, le=1e13)]
 Standing = Literal["holding", "replaying", "idle", "founding", "joining"]
-Donors = Annotated[tuple[Contact, ...], Field(max_length=8)]
+Donors = Annotated[tuple[Contact, ...], Field(fail_fast=True, max_length=8)]
 
 
 # Finding the coordinator
@@ -115,7 +115,7 @@ class Roster(Record):
     """The members by seniority, which is the order of succession. The first one is the welcome."""
 
     type: Literal["roster"] = "roster"
-    members: Annotated[tuple[Contact, ...], Field(max_length=MAX_MEMBERS)]
+    members: Annotated[tuple[Contact, ...], Field(fail_fast=True, max_length=MAX_MEMBERS)]
     trainers: Count
     spec: RunSpec | None = None
     """For an assistant, which has none of its own."""
@@ -215,7 +215,7 @@ class Manifest(Record):
     type: Literal["manifest"] = "manifest"
     head: Head
     header: bytes
-    digests: tuple[Digest, ...]
+    digests: Annotated[tuple[Digest, ...], Field(fail_fast=True)]
 
 
 class Want(Record):

@@ -17,7 +17,7 @@ MAX_HYPERPARAMETERS = 1 << 15
 Count = Annotated[int, Field(ge=0, lt=1 << 62)]
 Samples = Annotated[int, Field(ge=0, lt=1 << 40)]
 Digest = Annotated[bytes, Field(min_length=DIGEST_BYTES, max_length=DIGEST_BYTES)]
-Hyperparameters = Annotated[tuple[float, ...], Field(max_length=MAX_HYPERPARAMETERS)]
+Hyperparameters = Annotated[tuple[float, ...], Field(fail_fast=True, max_length=MAX_HYPERPARAMETERS)]
 
 
 def digest_of(parts: Iterable[bytes | bytearray | memoryview]) -> bytes:
@@ -67,7 +67,7 @@ class Plan(Record):
 
     parent: Head
     attempt: Count
-    seats: Annotated[tuple[Seat, ...], Field(max_length=MAX_MEMBERS)]
+    seats: Annotated[tuple[Seat, ...], Field(fail_fast=True, max_length=MAX_MEMBERS)]
     hyperparameters: Hyperparameters
 
     @model_validator(mode="after")

@@ -40,7 +40,8 @@ class Layout(Record):
     """What one round averages. A phase may depend on the results of the phases before it."""
 
     phases: Annotated[
-        tuple[Annotated[tuple[Section, ...], Field(max_length=4)], ...], Field(min_length=1, max_length=4)
+        tuple[Annotated[tuple[Section, ...], Field(fail_fast=True, max_length=4)], ...],
+        Field(fail_fast=True, min_length=1, max_length=4),
     ]
 
     @cached_property
@@ -72,7 +73,7 @@ def divide(chunks: Sequence[Chunk], shares: Sequence[int]) -> list[range]:
 
 class TensorSpec(Record):
     name: Text
-    shape: Annotated[tuple[Count, ...], Field(max_length=32)]
+    shape: Annotated[tuple[Count, ...], Field(fail_fast=True, max_length=32)]
     dtype: Text
     role: Text
     """Words that finish "it is ...": frozen, a buffer, in parameter group 0."""
@@ -82,11 +83,11 @@ class RunSpec(Record):
     """A run as one member sees it. Members whose specs differ cannot train together."""
 
     settings: Annotated[dict[Text, Text], Field(max_length=4096)]
-    tensors: tuple[TensorSpec, ...]
+    tensors: Annotated[tuple[TensorSpec, ...], Field(fail_fast=True)]
     target_samples: Samples
     hyperparameters: Annotated[int, Field(ge=0, le=MAX_HYPERPARAMETERS)]
     """How many numbers a plan carries for the optimizer."""
-    layouts: Annotated[tuple[Layout, ...], Field(min_length=1, max_length=1024)]
+    layouts: Annotated[tuple[Layout, ...], Field(fail_fast=True, min_length=1, max_length=1024)]
     """Rounds take these in turn."""
 
     @model_validator(mode="after")

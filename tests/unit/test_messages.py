@@ -142,3 +142,23 @@ def test_a_refusal_does_not_repeat_the_senders_text():
 )
 def test_lengths_that_a_body_only_claims_take_no_memory(body):
     assert memory_to_refuse(body) < 4 << 20
+
+
+def test_a_body_of_countless_empty_maps_is_refused_early():
+    assert memory_to_refuse(msgpack.packb([[{}] * 2**18] * 4)) < 32 << 20
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"type": "join", "spec": {"tensors": [{}] * 10_000}},
+        {"type": "join", "spec": {"layouts": [{"phases": [[{}] * 10_000]}]}},
+        {"type": "manifest", "digests": [0] * 10_000},
+        {"type": "roster", "members": [{"addresses": [0] * 100}] * 100},
+    ],
+    ids=["tensors", "sections", "digests", "addresses"],
+)
+def test_checking_a_list_stops_at_its_first_bad_item(fields):
+    # Pydantic keeps some 500 bytes for each error, and one byte of a body can cause several.
+    with pytest.raises(ProtocolError, match=r"with \d\d? invalid fields"):
+        parse_message(msgpack.packb(fields))
