@@ -13,7 +13,10 @@ from collabopt.errors import (
 )
 
 if TYPE_CHECKING:
+    from collabopt.node.faults import LeaderOnlyError, NodeError
+    from collabopt.node.gradients import average_gradients
     from collabopt.optim.collaborative import CollaborativeOptimizer
+    from collabopt.optim.ddp.optimizer import DDPOptimizer
     from collabopt.optim.diloco import DiLoCo
     from collabopt.optim.report import RoundReport
     from collabopt.peer import Peer
@@ -22,21 +25,29 @@ __all__ = [
     "CollaboptError",
     "CollaborativeOptimizer",
     "ConfigError",
+    "DDPOptimizer",
     "DiLoCo",
+    "LeaderOnlyError",
     "MismatchError",
     "NetworkError",
+    "NodeError",
     "Peer",
     "RoundReport",
     "RunNotFoundError",
     "StateError",
+    "average_gradients",
 ]
 
 # Imported on first use: torch takes seconds to load, and `collabopt --help` needs none of it.
 _HOMES = {
     "CollaborativeOptimizer": "collabopt.optim.collaborative",
+    "DDPOptimizer": "collabopt.optim.ddp.optimizer",
     "DiLoCo": "collabopt.optim.diloco",
+    "LeaderOnlyError": "collabopt.node.faults",
+    "NodeError": "collabopt.node.faults",
     "Peer": "collabopt.peer",
     "RoundReport": "collabopt.optim.report",
+    "average_gradients": "collabopt.node.gradients",
 }
 
 

@@ -4,8 +4,7 @@ import logging
 import operator
 import weakref
 from collections.abc import Callable
-from types import SimpleNamespace
-from typing import Any, Self
+from typing import Any
 
 import torch
 
@@ -15,6 +14,7 @@ from collabopt.optim.engine.core import Engine
 from collabopt.optim.membership import Membership
 from collabopt.optim.report import RoundReport
 from collabopt.optim.settings import RunSettings
+from collabopt.optim.wrapper import OptimizerWrapper
 from collabopt.peer import Peer
 
 log = logging.getLogger(__name__)
@@ -22,15 +22,13 @@ log = logging.getLogger(__name__)
 MAX_BATCH = 1 << 31
 
 
-def _forwarded(name: str) -> Any:
-    return property(
-        lambda self: getattr(self._optimizer, name), lambda self, value: setattr(self._optimizer, name, value)
-    )
+def check_optimizer(optimizer: object) -> None:
+    if isinstance(optimizer, OptimizerWrapper):
+        raise ConfigError("optimizer is already in a swarm. Pass the plain torch optimizer.")
 
 
 def check_parts(optimizer: object, peer: object) -> None:
-    if isinstance(optimizer, SwarmOptimizer):
-        raise ConfigError("optimizer is already in a swarm. Pass the plain torch optimizer.")
+    check_optimizer(optimizer)
     if not isinstance(peer, Peer):
         raise ConfigError(f"peer is a {type(peer).__name__}. Pass a collabopt.Peer(initial_peers=[...]).")
 
@@ -52,20 +50,14 @@ def batch_size_of(given: Any, default: int | None) -> int:
     raise ConfigError(f"batch_size={given!r} cannot work: give the number of samples in the batch.")
 
 
-class SwarmOptimizer(torch.optim.Optimizer):
-    """Its groups, state and defaults are those of the optimizer that it wraps."""
-
-    param_groups = _forwarded("param_groups")
-    state = _forwarded("state")
-    defaults = _forwarded("defaults")
+class SwarmOptimizer(OptimizerWrapper):
+    """One process's member of a run."""
 
     def __init__(
         self, optimizer: torch.optim.Optimizer, engine: Engine, peer: Peer, settings: RunSettings
     ) -> None:
-        # The base class is run for its hooks. What else it sets up is thrown away.
-        self._optimizer: Any = SimpleNamespace()
-        super().__init__([{"params": []}], {})
-        self._optimizer, self._engine, self._settings = optimizer, engine, settings
+        super().__init__(optimizer)
+        self._engine, self._settings = engine, settings
         self._peer: Peer | None = peer
         self._membership = Membership(
             peer._connect(), settings.run_id, engine, may_found=not settings.join_only
@@ -141,12 +133,6 @@ class SwarmOptimizer(torch.optim.Optimizer):
         if self._engine.place.applied == snapshot.head:
             checkpoint.restore_own(state_dict, self._engine)
 
-    def add_param_group(self, param_group: dict[str, Any]) -> None:
-        if not isinstance(self._optimizer, SimpleNamespace):
-            raise ConfigError(
-                "A run's parameters are fixed. Add the group before you wrap the optimizer, on every peer."
-            )
-
     def is_alive(self) -> bool:
         """Whether this peer is still a member of the run."""
         return self._engine.place.error is None
@@ -155,15 +141,6 @@ class SwarmOptimizer(torch.optim.Optimizer):
         """Leave the run. The model keeps its weights, and `state_dict` still works."""
         self._leave()
         self._peer = None
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.shutdown()
-
-    def __getstate__(self) -> dict[str, Any]:
-        raise ConfigError(f"A {type(self).__name__} cannot be pickled or copied. Save its state_dict().")
 
     def __repr__(self) -> str:
         inner = type(self._optimizer).__name__

@@ -7,6 +7,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import closing, suppress
+from contextvars import ContextVar
 from typing import Any
 
 from collabopt.errors import NetworkError
@@ -22,6 +23,9 @@ log = logging.getLogger(__name__)
 INTERRUPT_CHECK = 0.2
 """A wait on a lock misses an interrupt that was delivered to another thread, or only simulated."""
 FIRST_WORD_SECONDS, NEXT_WORD_SECONDS = 2.0, 30.0
+
+given_up: ContextVar[threading.Event | None] = ContextVar("given_up", default=None)
+"""Ends the waits of a thread that works for another, and that no Ctrl-C can reach."""
 
 
 class Membership:
@@ -83,7 +87,10 @@ class Membership:
             for condition in work:
                 while True:
                     with lock:
-                        if lock.wait_for(condition, INTERRUPT_CHECK):
+                        ready = lock.wait_for(condition, INTERRUPT_CHECK)
+                        if (event := given_up.get()) is not None and event.is_set():
+                            raise NetworkError("The wait was given up.")
+                        if ready:
                             break
                         before, reason = reason, self._engine.reason_to_wait()
                     if before is None:

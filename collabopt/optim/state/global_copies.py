@@ -70,6 +70,10 @@ class GlobalCopies:
         weights = {name: tensor for fragment in fragments for name, tensor in fragment.weights.items()}
         self._weights = {name: weights[name] for name in model.inventory.trained}
 
+    @property
+    def local(self) -> ModelTensors:
+        return self._model
+
     def export(self) -> dict[str, Tree]:
         local = self._model.export()
         # What peers have in common comes first, so that any donor can serve those chunks.

@@ -135,9 +135,10 @@ class ModelTensors:
             parameter.detach().copy_(master)
 
     def export(self) -> dict[str, Tree]:
+        return {"frozen": self.inventory.frozen, "weights": self._stepped, **self.export_optimizer()}
+
+    def export_optimizer(self) -> dict[str, Tree]:
         return {
-            "frozen": self.inventory.frozen,
-            "weights": self._stepped,
             "optimizer": self._state.export(),
             "scheduler": self.schedule.export() if self.schedule else None,
         }
@@ -161,11 +162,14 @@ class ModelTensors:
         copy_into(self.inventory.frozen, tree["frozen"])
         copy_into(self._stepped, tree["weights"])
         self._publish()
+        self.import_optimizer(tree)
+        if own is not None:
+            self.hyperparameters.write(own)
+
+    def import_optimizer(self, tree: Tree) -> None:
         self._state.import_(tree["optimizer"])
         if self.schedule is not None:
             self.schedule.import_(tree["scheduler"])
-        if own is not None:
-            self.hyperparameters.write(own)
 
 
 def _master(parameter: torch.Tensor) -> torch.Tensor:

@@ -1,0 +1,1 @@
+"""What the ranks of one node do together. It knows `torch.distributed`, and nothing of the swarm."""

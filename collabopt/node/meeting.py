@@ -1,0 +1,114 @@
+"""Each rank does its part of a call; then all learn how every part went, in one small collective.
+
+A rank whose part takes long says "busy" now and then, and the others ask again, so that the group's timeout
+never trips. If a part fails, every rank raises its error. All meetings send the same number of bytes, so
+ranks that have come to different ones can still tell.
+"""
+
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, wait
+from contextlib import nullcontext
+from contextvars import copy_context
+from enum import IntEnum
+from hashlib import blake2b
+from typing import TypeVar
+
+import torch
+
+from collabopt.node.faults import NodeError, pack_error, unpack_error
+from collabopt.node.ranks import Ranks
+
+Result = TypeVar("Result")
+
+REPORT_LENGTH = 6
+KEEP_ALIVE_SECONDS = 0.2
+
+
+class Status(IntEnum):
+    DONE = 0
+    BUSY = 1
+    FAILED = 2
+
+
+def fingerprint(value: object) -> int:
+    """A number for a report, equal on two ranks if their values print alike."""
+    return int.from_bytes(blake2b(repr(value).encode(), digest_size=7).digest())
+
+
+class Meeting:
+    def __init__(self, ranks: Ranks, topic: str) -> None:
+        self._ranks, self._topic, self._topic_number = ranks, topic, fingerprint(topic)
+
+    def hold(self, part: Callable[[], Sequence[int] | None]) -> list[list[int]]:
+        """Every rank's report, which is what its `part` returned, padded with zeros."""
+        ranks, report, fault = self._ranks, None, None
+        try:
+            report = part()
+        except BaseException as error:
+            if error is ranks.agreed or isinstance(error, NodeError):
+                raise
+            fault = error
+        while True:
+            rows = self._exchange(Status.DONE, report or (), fault)
+            if all(row[1] == Status.DONE for row in rows):
+                return [row[2:] for row in rows]
+
+    def keep_alive(self) -> None:
+        """For a part that waits. It raises if another rank has failed or gone."""
+        self._exchange(Status.BUSY, (), None)
+
+    def wait_for(self, work: Callable[[], Result], *, undo: Callable[[Result], object]) -> Result:
+        """For a part that blocks without a pause: `work` gets a thread, and the collectives stay on this one.
+
+        If the meeting ends first, `undo` is given the result when it comes.
+        """
+        future: Future[Result] = Future()
+        device = self._ranks.device
+        # The current device and stream belong to a thread.
+        stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
+
+        def run() -> None:
+            try:
+                with nullcontext() if stream is None else torch.cuda.stream(stream):
+                    future.set_result(work())
+            except BaseException as error:
+                future.set_exception(error)
+
+        try:
+            threading.Thread(
+                target=copy_context().run, args=[run], name="collabopt-join", daemon=True
+            ).start()
+            while not wait([future], KEEP_ALIVE_SECONDS).done:
+                self.keep_alive()
+        except BaseException:
+            future.add_done_callback(lambda ended: ended.exception() or undo(ended.result()))
+            raise
+        return future.result()
+
+    def _exchange(
+        self, status: Status, report: Sequence[int], fault: BaseException | None
+    ) -> list[list[int]]:
+        ranks = self._ranks
+        if fault is None:
+            fault = ranks.take_interrupt()
+        padding = [0] * (REPORT_LENGTH - len(report))
+        rows = ranks.gather(
+            [self._topic_number, status if fault is None else Status.FAILED, *report, *padding]
+        )
+        for rank, row in enumerate(rows):
+            if row[0] != self._topic_number:
+                raise NodeError(
+                    f"In {ranks.call}, {ranks.name(ranks.rank)} waited for {ranks.name(rank)} to "
+                    f"{self._topic}, and that rank is in another call. "
+                    "Every rank must make the same calls, in the same order."
+                )
+        failed = next((rank for rank, row in enumerate(rows) if row[1] == Status.FAILED), None)
+        if failed is None:
+            return rows
+        packed = ranks.share(b"" if fault is None else pack_error(fault), failed)
+        if fault is None:
+            fault = unpack_error(packed)
+            fault.add_note(f"This error was raised on {ranks.name(failed)}.")
+        ranks.agreed = fault
+        raise fault

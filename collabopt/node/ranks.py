@@ -1,0 +1,116 @@
+"""A process group, and the few collectives that everything else here is built from."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, Self
+
+import torch
+import torch.distributed as dist
+
+from collabopt.errors import ConfigError
+from collabopt.node.faults import NodeError
+
+
+class Ranks:
+    """Ranks are numbered inside the group. Used on one thread, and only within `collectively`."""
+
+    def __init__(self, group: "dist.ProcessGroup", home: torch.device) -> None:
+        self.group = group
+        self.rank, self.size = dist.get_rank(group), dist.get_world_size(group)
+        served = [pair.partition(":")[0] for pair in dist.get_backend_config(group).split(",")]
+        self.device = home if home.type in served else torch.device(served[0])
+        """Where a model's tensors travel from. NCCL takes nothing from the CPU."""
+        self._small_device = torch.device("cpu") if "cpu" in served else self.device
+        self.call = ""
+        self.agreed: BaseException | None = None
+        """The error that every rank is raising at this same point, which leaves them in step."""
+        self._interrupt: BaseException | None = None
+        self._lost: str | None = None
+
+    @classmethod
+    def of(cls, group: "dist.ProcessGroup | None", home: torch.device) -> Self | None:
+        """None if this process is alone. `home` is the device of its model."""
+        if not dist.is_available() or not dist.is_initialized():
+            if group is not None:
+                raise ConfigError("A process group was given, but torch.distributed is not initialised.")
+            return None
+        group = dist.group.WORLD if group is None else group
+        if not isinstance(group, dist.ProcessGroup):
+            raise ConfigError(
+                f"Global rank {dist.get_rank()} is not a member of the process group {group!r}. "
+                "Pass a group from torch.distributed.new_group, on its own ranks alone."
+            )
+        return cls(group, home) if dist.get_world_size(group) > 1 else None
+
+    @property
+    def lost(self) -> bool:
+        return self._lost is not None
+
+    def name(self, rank: int) -> str:
+        everywhere = dist.get_global_rank(self.group, rank)
+        return f"rank {rank}" if everywhere == rank else f"rank {rank} (global rank {everywhere})"
+
+    @contextmanager
+    def collectively(self, call: str) -> Iterator[None]:
+        """One call that every rank makes. If this rank leaves it alone, no later collective would match."""
+        if self._lost is not None:
+            raise NodeError(f"This node cannot go on, so restart all its ranks. Earlier: {self._lost}")
+        self.call = call
+        try:
+            yield
+        except BaseException as error:
+            if error is not self.agreed:
+                self._lost = str(error) if isinstance(error, NodeError) else f"{call} ended in {error!r}."
+            raise
+        finally:
+            self.agreed = None
+            if (interrupt := self.take_interrupt()) is not None:
+                raise interrupt
+
+    def take_interrupt(self) -> BaseException | None:
+        interrupt, self._interrupt = self._interrupt, None
+        return interrupt
+
+    def wait(self, work: Any, purpose: str) -> None:
+        """Ctrl-C is held back, since the collective goes on regardless and the others count on this rank."""
+        while True:
+            try:
+                work.wait()
+                return
+            except (KeyboardInterrupt, SystemExit) as interrupt:
+                self._interrupt = interrupt
+            except RuntimeError as error:
+                others = "the other ranks" if self.size > 2 else self.name(1 - self.rank)
+                raise NodeError(
+                    f"In {self.call}, {self.name(self.rank)} waited in vain for {others} to {purpose}. "
+                    "A rank has died, skipped the call, or been away for longer than the process group's "
+                    f"timeout. Every rank must call {self.call} equally often.\n"
+                    f"torch.distributed says: {error}"
+                ) from error
+
+    def gather(self, row: Sequence[int]) -> list[list[int]]:
+        """Not an all-reduce, which gloo would pair with DDP's on a rank that has skipped this call."""
+        own = torch.tensor(row, dtype=torch.int64, device=self._small_device)
+        rows = own.new_empty(self.size, len(row))
+        self.wait(dist.all_gather(list(rows), own, group=self.group, async_op=True), "make the same call")
+        return rows.tolist()
+
+    def maxima(self, values: Sequence[float]) -> list[float]:
+        own = torch.tensor(values, dtype=torch.float64, device=self._small_device)
+        self.wait(dist.all_reduce(own, dist.ReduceOp.MAX, group=self.group, async_op=True), "compare notes")
+        return own.tolist()
+
+    def sender(self, source: int) -> Callable[[torch.Tensor], Any]:
+        """What starts the broadcast of a flat tensor. As bytes, since backends know only some dtypes."""
+        source = dist.get_global_rank(self.group, source)
+        return lambda flat: dist.broadcast(flat.view(torch.uint8), source, group=self.group, async_op=True)
+
+    def share(self, message: bytes, source: int) -> bytes:
+        """The source's message, which is not empty. The others' are ignored."""
+        send, device = self.sender(source), self._small_device
+        length = torch.tensor([len(message)], device=device)
+        self.wait(send(length), "pass a message")
+        own = bytearray(message if self.rank == source else int(length))
+        content = torch.frombuffer(own, dtype=torch.uint8).to(device)
+        self.wait(send(content), "pass a message")
+        return content.cpu().numpy().tobytes()

@@ -1,0 +1,1 @@
+"""A node of several ranks as one peer of a swarm."""
