@@ -1,9 +1,15 @@
 """What the peers train. A workload is built in its worker, from the peer's index."""
 
 import time
+from functools import partial
 
 import torch
 from torch import nn
+from torch.optim.lr_scheduler import LambdaLR
+
+from collabopt.tasks.corpus import Corpus, next_byte_loss
+from collabopt.tasks.text import read_text
+from collabopt.tasks.transformer import ByteTransformer
 
 COLUMNS = 500
 LARGEST_LAYER = 1_000_000
@@ -44,3 +50,26 @@ class Synthetic:
 
     def _end(self):
         self.busy_seconds += time.monotonic() - self._began
+
+
+class Text:
+    """The demo's transformer on the demo's text, really computed.
+
+    With a `horizon`, the learning rate falls linearly to zero over that many of the scheduler's steps.
+    """
+
+    def __init__(self, index, batch_size, seed=0, horizon=None):
+        self.batch_size = batch_size
+        self.model = ByteTransformer(seed=seed)
+        self.scheduler = horizon and partial(LambdaLR, lr_lambda=lambda step: max(1 - step / horizon, 0.0))
+        self._corpus = Corpus(read_text())
+        self._batches = self._corpus.batches(batch_size, seed=f"{seed}-{index}")
+
+    def optimizer(self, parameters):
+        return torch.optim.AdamW(parameters, lr=1e-2, betas=(0.9, 0.95))
+
+    def backward(self):
+        next_byte_loss(self.model, next(self._batches)).backward()
+
+    def held_out_loss(self, samples):
+        return self._corpus.held_out_loss(self.model, samples)

@@ -52,6 +52,20 @@ class Trainer:
         self.steps(count)
         return (self.work.busy_seconds - before) / (time.monotonic() - started)
 
+    def learning_curve(self, goal, seconds, samples):
+        """Train until the held-out loss meets `goal`, or for `seconds`. Returns pairs of time and loss."""
+        curve = [(0.0, self.work.held_out_loss(samples))]
+        started = time.monotonic()
+        while curve[-1][1] > goal and curve[-1][0] < seconds:
+            self.step()
+            elapsed = time.monotonic() - started
+            if elapsed >= curve[-1][0] + max(1.0, elapsed / 20):  # rarely, since it holds up the training
+                curve.append((elapsed, self.work.held_out_loss(samples)))
+        return curve
+
+    def held_out_loss(self, samples):
+        return self.work.held_out_loss(samples)
+
     def epoch(self):
         return self.optimizer.local_epoch
 
