@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from collabopt.cli.bootstrap import bootstrap
+from collabopt.cli.demo import demo
 from collabopt.cli.options import Command, dashed
 from collabopt.cli.output import log_to_stderr
 from collabopt.errors import CollaboptError
@@ -19,6 +20,7 @@ app = typer.Typer(
     rich_markup_mode=None,  # Loading rich would triple the time that `--help` takes.
     context_settings={"help_option_names": ["-h", "--help"], "token_normalize_func": dashed},
 )
+app.command()(demo)
 app.command(cls=Command)(bootstrap)
 
 

@@ -41,4 +41,4 @@ class Corpus:
         count = min(samples, available)
         batch = self._held_out[torch.arange(count) * available // count].long()
         batch = batch.to(next(model.parameters()).device)
-        return sum(next_byte_loss(model, part).item() * len(part) for part in batch.split(64)) / count
+        return sum(float(next_byte_loss(model, part)) * len(part) for part in torch.split(batch, 64)) / count

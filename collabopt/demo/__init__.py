@@ -1,0 +1,1 @@
+"""What `collabopt demo` runs. `trainer.py` is the part that a user's own script would hold."""
