@@ -3,6 +3,7 @@
 import logging
 import time
 from contextlib import suppress
+from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -10,7 +11,7 @@ import typer
 
 from collabopt.cli.options import AsJson
 from collabopt.cli.output import print_result
-from collabopt.cli.signals import interrupted_once
+from collabopt.cli.signals import ended_at_once, interrupted_once
 from collabopt.errors import ConfigError, NetworkError
 
 if TYPE_CHECKING:
@@ -73,21 +74,24 @@ def bootstrap(
         if not (run_id.strip() and run_id.isprintable()):
             raise ConfigError(f"--assist cannot use {run_id!r}. Give it the run_id that the trainers use.")
     with interrupted_once(), suppress(KeyboardInterrupt):
-        from collabopt.peer import Peer
+        with ended_at_once(status=0):
+            from collabopt.peer import Peer
 
-        identity_path = (identity_path or _default_identity_path()).expanduser().absolute()
-        with Peer(
-            initial_peers,
-            host_maddrs=host_maddrs or _default_host_maddr(),
-            announce_maddrs=announce_maddrs,
-            identity_path=identity_path,
-            client_mode=False if use_auto_relay else None,
-            upnp=upnp,
-            startup_timeout=startup_timeout,
-            use_relay=not no_relay,
-            use_auto_relay=use_auto_relay,
-            refresh_period=refresh_period,
-        ) as peer:
+            identity_path = (identity_path or _default_identity_path()).expanduser().absolute()
+            peer = Peer(
+                initial_peers,
+                host_maddrs=host_maddrs or _default_host_maddr(),
+                announce_maddrs=announce_maddrs,
+                identity_path=identity_path,
+                client_mode=False if use_auto_relay else None,
+                upnp=upnp,
+                startup_timeout=startup_timeout,
+                use_relay=not no_relay,
+                use_auto_relay=use_auto_relay,
+                refresh_period=refresh_period,
+            )
+            import_module("collabopt.net.host")  # It takes seconds, so the options are checked first.
+        with peer:
             _serve(peer, runs, identity_path, as_json)
     log.info("Stopped.")
 

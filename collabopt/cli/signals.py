@@ -1,7 +1,8 @@
 """Stopping a command in good order."""
 
+import os
 import signal
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
@@ -18,9 +19,30 @@ def interrupted_once() -> Iterator[None]:
             interrupted = True
             raise KeyboardInterrupt
 
-    previous = {number: signal.signal(number, interrupt) for number in _STOP_SIGNALS}
+    try:
+        with _handled_by(interrupt):
+            yield
+    finally:
+        if interrupted:
+            for number in _STOP_SIGNALS:
+                signal.signal(number, signal.SIG_IGN)
+
+
+@contextmanager
+def ended_at_once(status: int) -> Iterator[None]:
+    """SIGINT or SIGTERM ends the process with no clean-up.
+
+    This is for importing torch, which swallows a `KeyboardInterrupt` or turns it into some other error.
+    """
+    with _handled_by(lambda *_: os._exit(status)):
+        yield
+
+
+@contextmanager
+def _handled_by(handler: Callable[..., None]) -> Iterator[None]:
+    previous = {number: signal.signal(number, handler) for number in _STOP_SIGNALS}
     try:
         yield
     finally:
-        for number, handler in previous.items():
-            signal.signal(number, signal.SIG_IGN if interrupted else handler)
+        for number, earlier in previous.items():
+            signal.signal(number, earlier)

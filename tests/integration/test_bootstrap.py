@@ -116,6 +116,16 @@ def test_bad_input_gives_one_message_and_changes_nothing(flags, message, home):
     assert (result.stdout, list(home.iterdir())) == ("", [])
 
 
+def test_a_signal_while_torch_loads_ends_it_quietly(home):
+    env = os.environ | {"PYTHONPROFILEIMPORTTIME": "1"}
+    with running(*COMMAND, "bootstrap", "--host-maddrs", LOOPBACK, env=env) as process:
+        # torch loads numpy from C++, where an interrupt is lost.
+        assert any("numpy" in line for line in process.stderr)
+        process.terminate()
+        assert "Traceback" not in process.stderr.read()
+        assert (process.wait(), list(home.iterdir())) == (0, [])
+
+
 async def test_peers_of_both_kinds_meet_through_it_and_its_address_outlasts_a_restart(home):
     place = free_address()
     async with Libp2pNetwork() as network:

@@ -17,7 +17,6 @@ from collabopt import ConfigError, NetworkError, Peer
 from collabopt.net import hivemind_adapter
 from tests.contract.networks import (
     LOOPBACK,
-    accepting,
     closed_port,
     free_address,
     frozen,
@@ -226,27 +225,27 @@ def test_a_killed_daemon_is_restarted_and_streams_work_again(start, caplog):
     bootstrap = start()
     peer = start(bootstrap.addresses)
     addresses, victim, other = peer.addresses, peer._connect(), bootstrap._connect()
-    streams = victim.run(accepting(victim, "/test"))
+    accepted = []
 
-    async def say(word):
-        stream = await other.transport.open(victim.transport.contact, "/test")
-        stream.write(word)
+    def greet(stream):
+        accepted.append(stream)
+        stream.write(b"hello")
 
-    def arrives(word):
+    async def is_greeted():
         try:
-            other.run(say(word))
+            stream = await other.transport.open(victim.transport.contact, "/test")
+            return await stream.read(5) == b"hello"
         except ConnectionError:
-            return None
-        stream = victim.run(streams.get())
-        assert victim.run(stream.read(len(word))) == word
-        return stream
+            return False
 
+    victim.run(victim.transport.listen("/test", greet))
+    assert other.run(is_greeted())
     for _ in range(2):
-        stream, daemon = arrives(b"before"), daemon_of(peer)
+        daemon = daemon_of(peer)
         daemon.kill()
         with pytest.raises(ConnectionError):
-            victim.run(stream.read(1))
-        wait_for(lambda: arrives(b"after"))
+            victim.run(accepted[-1].read(1))
+        wait_for(lambda: other.run(is_greeted()))
         assert daemon_of(peer) != daemon
         assert peer.addresses == addresses
         assert_they_meet(peer, bootstrap)
