@@ -6,6 +6,7 @@ ranks that have come to different ones can still tell.
 """
 
 import threading
+import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
 from contextlib import nullcontext
@@ -39,10 +40,12 @@ def fingerprint(value: object) -> int:
 class Meeting:
     def __init__(self, ranks: Ranks, topic: str) -> None:
         self._ranks, self._topic, self._topic_number = ranks, topic, fingerprint(topic)
+        self._last_word = 0.0
 
     def hold(self, part: Callable[[], Sequence[int] | None]) -> list[list[int]]:
         """Every rank's report, which is what its `part` returned, padded with zeros."""
         ranks, report, fault = self._ranks, None, None
+        self._last_word = time.monotonic()
         try:
             report = part()
         except BaseException as error:
@@ -55,8 +58,10 @@ class Meeting:
                 return [row[2:] for row in rows]
 
     def keep_alive(self) -> None:
-        """For a part that waits. It raises if another rank has failed or gone."""
-        self._exchange(Status.BUSY, (), None)
+        """For a part that waits, as often as it likes. It raises if another rank has failed or gone."""
+        if time.monotonic() - self._last_word >= KEEP_ALIVE_SECONDS:
+            self._exchange(Status.BUSY, (), None)
+            self._last_word = time.monotonic()
 
     def wait_for(self, work: Callable[[], Result], *, undo: Callable[[Result], object]) -> Result:
         """For a part that blocks without a pause: `work` gets a thread, and the collectives stay on this one.

@@ -71,12 +71,15 @@ class Ranks:
         interrupt, self._interrupt = self._interrupt, None
         return interrupt
 
-    def wait(self, work: Any, purpose: str) -> None:
-        """Ctrl-C is held back, since the collective goes on regardless and the others count on this rank."""
+    def wait(self, work: Any, purpose: str, result: torch.Tensor | None = None) -> Any:
+        """Until the collective has ended, with its `result` as a list. On a GPU, it is reading that blocks.
+
+        Ctrl-C is held back, since the collective goes on regardless and the others count on this rank.
+        """
         while True:
             try:
                 work.wait()
-                return
+                return None if result is None else result.tolist()
             except (KeyboardInterrupt, SystemExit) as interrupt:
                 self._interrupt = interrupt
             except RuntimeError as error:
@@ -92,13 +95,13 @@ class Ranks:
         """Not an all-reduce, which gloo would pair with DDP's on a rank that has skipped this call."""
         own = torch.tensor(row, dtype=torch.int64, device=self._small_device)
         rows = own.new_empty(self.size, len(row))
-        self.wait(dist.all_gather(list(rows), own, group=self.group, async_op=True), "make the same call")
-        return rows.tolist()
+        work = dist.all_gather(list(rows), own, group=self.group, async_op=True)
+        return list(self.wait(work, "make the same call", rows))
 
     def maxima(self, values: Sequence[float]) -> list[float]:
         own = torch.tensor(values, dtype=torch.float64, device=self._small_device)
-        self.wait(dist.all_reduce(own, dist.ReduceOp.MAX, group=self.group, async_op=True), "compare notes")
-        return own.tolist()
+        work = dist.all_reduce(own, dist.ReduceOp.MAX, group=self.group, async_op=True)
+        return list(self.wait(work, "average gradients", own))
 
     def sender(self, source: int) -> Callable[[torch.Tensor], Any]:
         """What starts the broadcast of a flat tensor. As bytes, since backends know only some dtypes."""
@@ -109,8 +112,7 @@ class Ranks:
         """The source's message, which is not empty. The others' are ignored."""
         send, device = self.sender(source), self._small_device
         length = torch.tensor([len(message)], device=device)
-        self.wait(send(length), "pass a message")
-        own = bytearray(message if self.rank == source else int(length))
+        [size] = self.wait(send(length), "pass a message", length)
+        own = bytearray(message if self.rank == source else size)
         content = torch.frombuffer(own, dtype=torch.uint8).to(device)
-        self.wait(send(content), "pass a message")
-        return content.cpu().numpy().tobytes()
+        return bytes(self.wait(send(content), "pass a message", content))

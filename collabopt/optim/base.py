@@ -102,15 +102,15 @@ class SwarmOptimizer(OptimizerWrapper):
         self._step(samples)
         return loss
 
-    def _step(self, samples: int | None, while_waiting: Callable[[], Any] | None = None) -> None:
+    def _step(self, samples: int | None) -> None:
         """With `None`, drop the batch and undo what it did to the buffers."""
         if self._engine.torn:
-            self._engine.torn = False
             if self.load_state_from_peers():
                 samples = None
             else:
                 log.warning("An update was cut short, and no other peer holds the state. Going on as it is.")
-        self._membership.drive(self._engine.step(samples), while_waiting)
+            self._engine.torn = False
+        self._membership.drive(self._engine.step(samples))
 
     def load_state_from_peers(self) -> bool:
         """Replace this peer's state with the other members'. False, with nothing changed, if none has one."""

@@ -5,10 +5,10 @@ import logging
 import os
 import threading
 import time
-from collections.abc import Callable
-from contextlib import closing, suppress
+from collections.abc import Callable, Iterator
+from concurrent.futures import wait
+from contextlib import closing, contextmanager, suppress
 from contextvars import ContextVar
-from typing import Any
 
 from collabopt.errors import NetworkError
 from collabopt.optim.engine.core import Engine
@@ -24,8 +24,17 @@ INTERRUPT_CHECK = 0.2
 """A wait on a lock misses an interrupt that was delivered to another thread, or only simulated."""
 FIRST_WORD_SECONDS, NEXT_WORD_SECONDS = 2.0, 30.0
 
-given_up: ContextVar[threading.Event | None] = ContextVar("given_up", default=None)
-"""Ends the waits of a thread that works for another, and that no Ctrl-C can reach."""
+_while_waiting: ContextVar[Callable[[], object]] = ContextVar("while_waiting", default=lambda: None)
+
+
+@contextmanager
+def while_waiting(callback: Callable[[], object]) -> Iterator[None]:
+    """Have this thread's waits for the swarm call back, at least every 0.2 s. It may raise, to end one."""
+    token = _while_waiting.set(callback)
+    try:
+        yield
+    finally:
+        _while_waiting.reset(token)
 
 
 class Membership:
@@ -77,9 +86,18 @@ class Membership:
 
     def refresh(self) -> bool:
         assert self._member is not None
-        return self._connection.run(self._member.refresh())
+        download = asyncio.run_coroutine_threadsafe(self._member.refresh(), self._connection.loop)
+        try:
+            while not wait([download], INTERRUPT_CHECK).done:
+                self._engine.raise_error()
+                _while_waiting.get()()
+            self._engine.raise_error()
+            return download.result()
+        finally:
+            with suppress(RuntimeError):  # the loop has closed meanwhile
+                download.cancel()
 
-    def drive(self, work: Waits, while_waiting: Callable[[], Any] | None = None) -> None:
+    def drive(self, work: Waits) -> None:
         """Run the work, blocking where it waits, and say what a long wait is for."""
         lock = self._engine.place.lock
         reason, next_word = None, 0.0
@@ -88,15 +106,12 @@ class Membership:
                 while True:
                     with lock:
                         ready = lock.wait_for(condition, INTERRUPT_CHECK)
-                        if (event := given_up.get()) is not None and event.is_set():
-                            raise NetworkError("The wait was given up.")
-                        if ready:
-                            break
-                        before, reason = reason, self._engine.reason_to_wait()
+                        before, reason = reason, reason if ready else self._engine.reason_to_wait()
+                    _while_waiting.get()()
+                    if ready:
+                        break
                     if before is None:
                         next_word = max(next_word, time.monotonic() + FIRST_WORD_SECONDS)
                     elif reason is not None and time.monotonic() >= next_word:
                         log.warning("Run %r: waiting for %s", self._run_id, reason)
                         next_word = time.monotonic() + NEXT_WORD_SECONDS
-                    if while_waiting is not None:
-                        while_waiting()

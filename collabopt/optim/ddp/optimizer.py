@@ -4,6 +4,7 @@ import logging
 import os
 import threading
 from collections.abc import Callable
+from concurrent.futures import CancelledError
 from typing import TYPE_CHECKING, Annotated, Any
 
 import torch
@@ -14,7 +15,6 @@ from collabopt.errors import ConfigError
 from collabopt.node.faults import LeaderOnlyError
 from collabopt.node.meeting import Meeting
 from collabopt.node.ranks import Ranks
-from collabopt.optim import membership
 from collabopt.optim.base import SwarmOptimizer, batch_size_of, check_optimizer
 from collabopt.optim.collaborative import CollaborativeOptimizer
 from collabopt.optim.ddp.agreement import RankSpec, agree, check_wrapper, wrapper_of
@@ -22,6 +22,7 @@ from collabopt.optim.ddp.lockstep import Lockstep
 from collabopt.optim.ddp.replica import Replica
 from collabopt.optim.ddp.roles import Follower, Leader, Role
 from collabopt.optim.diloco import DiLoCo
+from collabopt.optim.membership import while_waiting
 from collabopt.optim.settings import Positive, Whole
 from collabopt.optim.state.model import Inventory
 from collabopt.optim.state.tensors import ModelTensors
@@ -61,13 +62,14 @@ class DDPOptimizer(OptimizerWrapper):
         model: torch.nn.Module,
         optimizer: torch.optim.Optimizer,
         *,
-        inner: type[SwarmOptimizer] = CollaborativeOptimizer,
+        inner: Callable[..., SwarmOptimizer] = CollaborativeOptimizer,
         process_group: "torch.distributed.ProcessGroup | None" = None,
         authoritative_rank: int = 0,
         **kwargs: Any,
     ) -> None:
         super().__init__(optimizer)
         self._model, self._inner, self._kwargs = model, inner, kwargs
+        self._all_ranks_step = isinstance(inner, type) and issubclass(inner, DiLoCo)
         self._opt: SwarmOptimizer | None = None
         self._role: Role
         self._wrapper = wrapper_of(model)
@@ -87,12 +89,13 @@ class DDPOptimizer(OptimizerWrapper):
 
     def _create_optimizer(self) -> SwarmOptimizer:
         """Called on the leader alone. If it has followers, on another thread, so it may use no collective."""
-        build: Callable[..., SwarmOptimizer] = self._inner
-        return build(self._model, self._optimizer, **self._kwargs)
+        return self._inner(self._model, self._optimizer, **self._kwargs)
 
     def _check(self, leader: int, size: int) -> None:
         check_optimizer(self._optimizer)
-        if not isinstance(self._inner, type) or not issubclass(self._inner, SwarmOptimizer):
+        if not callable(self._inner) or (
+            isinstance(self._inner, type) and not issubclass(self._inner, SwarmOptimizer)
+        ):
             raise ConfigError(f"inner={self._inner!r} cannot work: give CollaborativeOptimizer or DiLoCo.")
         shared = {name: self._kwargs.get(name) for name in ("batch_size_per_step", "max_grad_norm")}
         self._settings = NodeSettings.checked(authoritative_rank=leader, **shared)
@@ -109,8 +112,7 @@ class DDPOptimizer(OptimizerWrapper):
                 "torch.distributed is not initialised, so each rank joins as a peer of its own. "
                 "Call torch.distributed.init_process_group() first to make them one."
             )
-        self._opt = self._create_optimizer()
-        self._role = Leader(self._opt)
+        self._lead(self._create_optimizer())
 
     def _start_together(self, ranks: Ranks, leader: int) -> None:
         Meeting(ranks, "check its arguments").hold(lambda: self._prepare(ranks, leader))
@@ -128,20 +130,20 @@ class DDPOptimizer(OptimizerWrapper):
         self._replica = Replica(ranks, leader, inventory, self._optimizer)
         if ranks.rank != leader:
             tensors = None
-            if issubclass(self._inner, DiLoCo):
+            if self._all_ranks_step:
                 tensors = ModelTensors(inventory, self._optimizer, self._kwargs.get("scheduler"))
             self._role = Follower(inventory, tensors, self._settings.max_grad_norm)
 
     def _spec(self) -> RankSpec:
         settings: dict[str, object] = {
-            "inner": self._inner.__name__,
+            "inner": "DiLoCo" if self._all_ranks_step else "not DiLoCo",
             "authoritative_rank": self._settings.authoritative_rank,
             "the model": "not wrapped" if self._wrapper is None else "wrapped in DDP",
             **self._replica.hyperparameters.settings,
         }
         if self._wrapper is not None:
             settings["batch_size_per_step, under the DDP wrapper,"] = self._settings.batch_size_per_step
-        if issubclass(self._inner, DiLoCo):
+        if self._all_ranks_step:
             settings["max_grad_norm"] = self._settings.max_grad_norm
             settings["scheduler"] = "not given" if self._kwargs.get("scheduler") is None else "given"
         return RankSpec(
@@ -151,16 +153,29 @@ class DDPOptimizer(OptimizerWrapper):
     def _join(self, meeting: Meeting) -> None:
         given_up = threading.Event()
 
-        def create() -> SwarmOptimizer:
-            membership.given_up.set(given_up)
-            return self._create_optimizer()
+        def check() -> None:
+            if given_up.is_set():  # no Ctrl-C reaches that thread
+                raise CancelledError
 
         try:
-            self._opt = meeting.wait_for(create, undo=lambda late: late.shutdown())
+            with while_waiting(check):
+                created = meeting.wait_for(self._create_optimizer, undo=lambda late: late.shutdown())
         except BaseException:
             given_up.set()
             raise
-        self._role = Leader(self._opt)
+        self._lead(created)
+        if isinstance(created, DiLoCo) != self._all_ranks_step:
+            raise ConfigError(
+                f"The leader has built a {type(created).__name__}, which its followers do not expect. "
+                "Pass that class itself as inner, and its options to DDPOptimizer."
+            )
+
+    def _lead(self, created: object) -> None:
+        if not isinstance(created, SwarmOptimizer):
+            raise ConfigError(
+                f"inner gave a {type(created).__name__}. Give CollaborativeOptimizer or DiLoCo."
+            )
+        self._opt, self._role = created, Leader(created)
 
     @property
     def is_leader(self) -> bool:
@@ -221,7 +236,7 @@ class DDPOptimizer(OptimizerWrapper):
             self._opt.load_state_dict(state_dict)
 
     def is_alive(self) -> bool:
-        """On the leader, whether the node is in the run. On a follower, whether it can still take a step."""
+        """Whether the node is in the run. A follower knows only of its own shutdown, and of a lost rank."""
         return self._role.is_alive()
 
     def shutdown(self) -> None:

@@ -6,6 +6,7 @@ from typing import NamedTuple, Protocol
 from collabopt.errors import NetworkError
 from collabopt.optim.base import SwarmOptimizer
 from collabopt.optim.gradients import are_finite
+from collabopt.optim.membership import while_waiting
 from collabopt.optim.methods.inner_step import InnerStep
 from collabopt.optim.state.buffers import Buffers
 from collabopt.optim.state.global_copies import GlobalCopies
@@ -56,7 +57,11 @@ class Leader:
         return Position(self._optimizer.state_version, self._optimizer.local_epoch)
 
     def take_batch(self, samples: int | None, keep_alive: Callable[[], None]) -> None:
-        self._optimizer._step(samples, keep_alive)
+        with while_waiting(keep_alive):
+            if samples is None:
+                self._optimizer._step(None)
+            else:
+                self._optimizer.step(batch_size=samples)
 
     def changes_since(self, version: int) -> Changes:
         return self._optimizer._engine.state.changes_since(version)
