@@ -41,7 +41,7 @@ class VersionError(ProtocolError):
 
 
 def protocol_name(run_id: str) -> str:
-    return f"/collabopt/run/{digest_of([run_id.encode()]).hex()}"
+    return f"/collabopt/run/{digest_of([run_id.encode(errors='backslashreplace')]).hex()}"
 
 
 def preamble() -> bytes:

@@ -19,7 +19,7 @@ from collabopt.protocol.spec import RunSpec, Text
 
 Seconds = Annotated[float, Field(ge=0, le=1e6)]
 Rate = Annotated[float, Field(gt=0, le=1e13)]
-Standing = Literal["holding", "replaying", "idle", "founding", "joining"]
+Standing = Literal["holding", "idle", "founding", "joining"]
 Donors = Annotated[tuple[Contact, ...], Field(fail_fast=True, max_length=8)]
 
 

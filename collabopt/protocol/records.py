@@ -44,6 +44,15 @@ class Head(Record):
     id: Digest
     samples: Count
 
+    # A coordinator compares every member's head in each decision, and pydantic's own way is slow.
+    def __eq__(self, other: object) -> bool:
+        if type(other) is not Head:
+            return False
+        return self.id == other.id and self.epoch == other.epoch and self.samples == other.samples
+
+    def __hash__(self) -> int:
+        return hash(self.id)
+
 
 def best_history(heads: Iterable[Head]) -> Head | None:
     """More samples wins; the id breaks ties, so that both sides choose alike."""

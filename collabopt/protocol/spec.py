@@ -5,6 +5,7 @@ from functools import cached_property
 from itertools import zip_longest
 from typing import Annotated, NamedTuple, Self
 
+import msgpack
 from pydantic import Field, model_validator
 
 from collabopt.protocol.records import MAX_HYPERPARAMETERS, Count, Record, Samples, digest_of
@@ -102,7 +103,8 @@ class RunSpec(Record):
 
     @cached_property
     def id(self) -> bytes:
-        return digest_of([self.packed])
+        settings = dict(sorted(self.settings.items()))
+        return digest_of([msgpack.packb(self.model_dump() | {"settings": settings})])
 
     def layout_after(self, epoch: int) -> Layout:
         return self.layouts[epoch % len(self.layouts)]
@@ -138,7 +140,7 @@ def explain_mismatch(ours: RunSpec, theirs: RunSpec, run_id: str) -> str:
             f"This model does not match run {run_id!r}: {difference}.\n"
             "Build the run's model, or choose another run_id."
         )
-    difference = "its rounds have another layout"
+    difference = "its rounds have another layout or target"
     for name in ours.settings | theirs.settings:
         mine, its = ours.settings.get(name, "not set"), theirs.settings.get(name, "not set")
         if mine != its:

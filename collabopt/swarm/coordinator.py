@@ -26,6 +26,10 @@ MAX_REPORT_BYTES = 512 << 10
 DONORS = 4
 OUTBOUND_WAIT = 3 * TICK
 """How long a new coordinator waits for a survivor that it cannot ask whether it is alive."""
+REDIAL_SECONDS, LONGEST_REDIAL_SECONDS = 2.0, 300.0
+SMALL_SWARM = 16
+DECISION_SECONDS, ROSTER_SECONDS = 0.0002, 0.002
+"""A decision looks at everyone and a roster goes to everyone, so each further member spaces them out."""
 
 
 class Coordinator:
@@ -42,12 +46,13 @@ class Coordinator:
         self._roll = Roll()
         self._rounds = Rounds(self._roll, network.me, first_attempt=network.env.random.getrandbits(48))
         # A survivor may have seen a commit that we did not, so no round starts before each has reported.
-        self._awaited = {c.id: now() + (SILENCE if c.addresses else OUTBOUND_WAIT) for c in survivors}
+        self._awaited = {c: now() + (SILENCE if c.addresses else OUTBOUND_WAIT) for c in survivors}
         self._roster_due: float | None = None
-        self._decision_pending = False
+        self._news = asyncio.Event()
         self._changed = Signal()
         self.resigned = False
         self._tasks.spawn(self._keep_time())
+        self._tasks.spawn(self._keep_deciding())
 
     @property
     def spec(self) -> RunSpec | None:
@@ -70,6 +75,7 @@ class Coordinator:
             return
         member = Attendee(link, join, join.progress)
         self._admit(member)
+        dialling = self._tasks.spawn(self._try_dialling(member))
         try:
             while True:
                 message = await link.receive(Progress, Ready, Done, Failed, limit=MAX_REPORT_BYTES)
@@ -80,6 +86,7 @@ class Coordinator:
             if self._roll.attendees.get(member.id) is member and not self.resigned:
                 log.info("Lost %s", error)
         finally:
+            dialling.cancel()
             self._remove(member)
 
     async def _vet(self, link: Link, join: Join) -> Refusal | None:
@@ -104,11 +111,13 @@ class Coordinator:
 
     async def _is_alive(self, member: Attendee) -> bool:
         """Tells a second process with a member's key from its restart, whose old stream says nothing more."""
+        if member.id == self._network.me:
+            return True
         for _ in range(2):  # the first bytes may have been on their way when it died
-            heard = member.link.bytes_received
+            heard, deadline = member.link.bytes_received, now() + SILENCE
             while member.link.bytes_received == heard:
-                if self._roll.attendees.get(member.id) is not member or member.id == self._network.me:
-                    return member.id == self._network.me
+                if self._roll.attendees.get(member.id) is not member or now() > deadline:
+                    return False
                 await self._changed.wait(TICK)
         return True
 
@@ -116,22 +125,29 @@ class Coordinator:
         if previous := self._roll.attendees.get(member.id):
             self._remove(previous)
         self._roll.attendees[member.id] = member
-        self._awaited.pop(member.id, None)
+        self._awaited = {peer: until for peer, until in self._awaited.items() if peer.id != member.id}
         if member.id == self._network.me:
             # First in the roster, so that members who lose touch ask us before anyone else.
             self._roll.attendees = {member.id: member} | self._roll.attendees
-            member.dialable = bool(member.join.contact.addresses)
         else:
             log.info("%s has joined", short(member.id))
-            self._tasks.spawn(self._try_dialling(member))
         self._send_roster([member])
         self._members_changed()
 
     async def _try_dialling(self, member: Attendee) -> None:
-        contact = member.join.contact
-        member.dialable = bool(contact.addresses) and await self._network.env.transport.dialable(contact)
-        if contact.addresses and not member.dialable:
-            self._members_changed()
+        """Until it works: one failure may be the network's, and not that of a closed port."""
+        contact, pause = member.join.contact, REDIAL_SECONDS
+        if member.id == self._network.me or not contact.addresses:
+            member.dialable = bool(contact.addresses)
+            return
+        while not member.dialable:
+            shown = member.contact
+            member.dialable = await self._network.env.transport.dialable(contact)
+            if member.contact != shown:
+                self._members_changed()
+            if not member.dialable:
+                await asyncio.sleep(pause)
+                pause = min(2 * pause, LONGEST_REDIAL_SECONDS)
 
     def _remove(self, member: Attendee) -> None:
         member.link.close()
@@ -139,18 +155,25 @@ class Coordinator:
             del self._roll.attendees[member.id]
             self._rounds.on_left(member)
             self._on_lost(member.contact)
+            for other in self._roll.attendees.values():
+                if member.head is not None and other.head != other.told_head:
+                    other.told_head = "nothing"  # it is catching up, perhaps from this donor
             self._members_changed()
 
     def _members_changed(self) -> None:
         if self._roster_due is None:
-            # Each roster goes to everyone, so a large swarm gathers its changes first.
-            self._roster_due = now() + 0.002 * max(len(self._roll.attendees) - 16, 0)
+            self._roster_due = now() + ROSTER_SECONDS * self._crowd()
         self._changed.notify()
-        self._decide_soon()
+        self._news.set()
+
+    def _crowd(self) -> int:
+        return max(len(self._roll.attendees) + len(self._awaited) - SMALL_SWARM, 0)
 
     def _send_roster(self, recipients: Iterable[Attendee]) -> None:
         members = self._roll.attendees.values()
-        contacts, trainers = tuple(m.contact for m in members), sum(m.progress is not None for m in members)
+        # Should we die too before the survivors are all here, our successor must know to wait for them.
+        contacts = (*(member.contact for member in members), *self._awaited)[:MAX_MEMBERS]
+        trainers = sum(member.progress is not None for member in members)
         roster = Roster(members=contacts, trainers=trainers)
         for member in recipients:
             assists = member.progress is None
@@ -170,26 +193,28 @@ class Coordinator:
                 self._rounds.on_done(member, message)
             case Failed():
                 self._rounds.on_failed(member, message)
-        self._decide_soon()
+        self._news.set()
 
     async def _keep_time(self) -> None:
         while True:
-            await asyncio.sleep(TICK / 4)
-            self._awaited = {peer: until for peer, until in self._awaited.items() if until > now()}
+            await asyncio.sleep(TICK / 2)
+            for peer in [peer for peer, until in self._awaited.items() if until <= now()]:
+                del self._awaited[peer]
+                self._members_changed()
             if not self._network.overslept():
                 for member in self._rounds.overdue():
                     log.warning("Dropping %s: it is alive, but holds up the round", short(member.id))
                     self._remove(member)
-            self._decide_soon()
+            self._news.set()
 
-    def _decide_soon(self) -> None:
-        """Decide once for all the messages that arrive together."""
-        if not self._decision_pending:
-            self._decision_pending = True
-            self._tasks.spawn(self._decide())
+    async def _keep_deciding(self) -> None:
+        """Once for all the messages that arrive together."""
+        while await self._news.wait():
+            self._news.clear()
+            self._decide()
+            await asyncio.sleep(DECISION_SECONDS * self._crowd())
 
-    async def _decide(self) -> None:
-        self._decision_pending = False
+    def _decide(self) -> None:
         # After a sleep the reports that we hold are old, and the members may have a new coordinator.
         if self.resigned or self._network.overslept():
             return
@@ -205,7 +230,7 @@ class Coordinator:
             self._rounds.abort("nobody holds the run")
         elif self._rounds.advance(head, spec):
             self._level_drifted()
-            self._decide_soon()
+            self._news.set()
 
     def _found(self) -> Head | None:
         founder = next((m for m in self._roll.attendees.values() if m.stands("founding")), None)

@@ -8,6 +8,7 @@ from contextlib import closing
 from collabopt.protocol.contact import Contact
 from collabopt.protocol.framing import MAX_MESSAGE_BYTES
 from collabopt.protocol.messages import Fetch, LogEnd, Logged, Manifest, Pin, Want
+from collabopt.protocol.records import best_history
 from collabopt.swarm.history import History
 from collabopt.swarm.link import Link, PeerError
 from collabopt.swarm.network import PATIENCE, Network
@@ -64,7 +65,9 @@ class Donor:
 
     @staticmethod
     async def _send_log(link: Link, history: History, request: Fetch) -> None:
-        entries = history.after(request.after)
+        # The coordinator names us as a donor of a commit while that may still be on its way to us.
+        lagging = best_history([history.head, request.after]) == request.after
+        entries = [] if lagging else history.after(request.after)
         if entries is None:
             link.send(LogEnd(outcome="forked" if history.excludes(request.after) else "trimmed"))
             return

@@ -10,13 +10,14 @@ import logging
 from collections.abc import Iterable, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
+from math import inf
 
 from collabopt.protocol.contact import Contact
 from collabopt.protocol.messages import Answer, Ask
 from collabopt.protocol.records import MAX_MEMBERS
 from collabopt.swarm.environment import now
 from collabopt.swarm.link import Link, PeerError
-from collabopt.swarm.network import PATIENCE, TICK, Network, OtherVersionError
+from collabopt.swarm.network import PATIENCE, SILENCE, TICK, Network, OtherVersionError
 from collabopt.swarm.tasks import Signal
 
 log = logging.getLogger(__name__)
@@ -25,6 +26,8 @@ NEWCOMER = MAX_MEMBERS
 """The seniority of a peer that is on no roster."""
 SENIORS_AT_ONCE = 4
 MAX_LOST = 32
+UNDIALABLE_SECONDS = 30.0
+"""How long a failure to dial us counts once nobody is left to try again."""
 
 
 @dataclass
@@ -60,25 +63,30 @@ class Election:
         self._seniors_seen: dict[str, Contact] = {}
         self.lost: dict[str, tuple[Contact, float]] = {}
         self._changed = Signal()
-        self.undialable = False
-        """Set once another peer has failed to dial our addresses."""
+        self._undialable_until = -inf
+        self._warned = False
 
     @property
     def contact(self) -> Contact:
-        return Contact(id=self._network.me) if self.undialable else self._network.env.transport.contact
+        """Without its addresses for as long as others fail to dial them."""
+        undialable = now() < self._undialable_until
+        return Contact(id=self._network.me) if undialable else self._network.env.transport.contact
 
     def follow(self, allegiance: Allegiance | None) -> None:
-        self.allegiance, self._own = allegiance, None
+        self.allegiance = allegiance
+        if allegiance is None:
+            self._undialable_until = min(self._undialable_until, now() + UNDIALABLE_SECONDS)
         self._changed.notify()
 
-    def note_undialable(self) -> None:
-        if self.contact.addresses:
+    def note_dialable(self, dialable: bool, lasting: float = inf) -> None:
+        if not dialable and self.contact.addresses and not self._warned:
+            self._warned = True
             log.warning(
                 "Other peers cannot connect to %s, so this peer contributes over outbound connections only. "
                 "To accept connections, open that port or correct announce_maddrs.",
                 ", ".join(self.contact.addresses),
             )
-            self.undialable = True
+        self._undialable_until = -inf if dialable else now() + lasting
 
     def remember(self, contact: Contact) -> None:
         """Keep looking for a peer that has gone: it may be across a partition, with a history of its own."""
@@ -107,8 +115,8 @@ class Election:
     async def _allegiance_for(self, ask: Ask) -> Allegiance | None:
         doubted = self.allegiance
         heard = doubted.link.bytes_received if doubted else 0
-        deadline = now() + PATIENCE / 2
-        while now() < deadline:
+        began = now()
+        while now() < began + PATIENCE / 2:
             allegiance = self.allegiance
             if allegiance is None:
                 if self._own is not None and _rank(ask) < _rank(self._own):
@@ -121,6 +129,8 @@ class Election:
                 allegiance is not doubted or allegiance.link.bytes_received > heard
             ):
                 return allegiance
+            elif allegiance.coordinator.id == ask.contact.id and now() > began + SILENCE:
+                allegiance.link.close()  # it has restarted, and its new streams hide the old one's silence
             await self._changed.wait(TICK)
         return None
 
@@ -152,6 +162,7 @@ class Election:
         while self._seniors_seen and search.coordinator is None:
             seniors, self._seniors_seen = list(self._seniors_seen.values()), {}
             await self._canvass(search, ask, seniors, MAX_MEMBERS)
+        self._own = None  # from here on even a senior waits, to hear whom we have found
         return search
 
     async def _canvass(self, search: Search, ask: Ask, contacts: Sequence[Contact], at_once: int) -> None:
@@ -168,6 +179,7 @@ class Election:
                 search.other_version = error
             except PeerError as error:
                 log.debug("No answer from %s", error)
+                turns.release()  # one more at a time, since half the roster may be across a partition
             else:
                 search.answered.append(contact)
                 if answer.coordinator is not None and answer.coordinator.id != self._network.me:

@@ -57,7 +57,7 @@ class Follower:
         self._ahead: dict[bytes, Entry] = {}
         self._download = Download(replica, open_link, env.offload)
         self._downloads = self._tries = 0
-        self._refreshing = False
+        self._refreshing = self._founding = False
         self._changed = Signal()
 
     @property
@@ -94,7 +94,7 @@ class Follower:
             self._target = None
             self._advance(entry)
             self._arrive()
-        elif self.standing == "replaying" and len(self._ahead) < MAX_AHEAD:
+        elif self.standing == "holding" and len(self._ahead) < MAX_AHEAD:
             self._ahead[entry.plan.parent.id] = entry
 
     def trim_log(self) -> None:
@@ -124,15 +124,9 @@ class Follower:
         self._changed.notify()
 
     def _arrive(self) -> None:
-        if self.standing != "idle":
-            self._stand("holding")
+        if self.standing != "idle" and not self._founding:
             self._downloads = self._tries = 0
             self.replica.arrived(True)
-
-    def _stand(self, standing: Standing) -> None:
-        if standing != self.standing:
-            self.standing = standing
-            self._on_change(False)
 
     # Catching up
 
@@ -162,22 +156,26 @@ class Follower:
         if target.head is None:
             await self._await_holder(target)
         elif target.head == self.head:
-            self._stand("holding")
-            if not target.donors:
-                await self._announce_founding()
-            self._arrive()
+            await self._keep_first_state(founds=not target.donors)
         elif not target.donors:
             await self._changed.until(lambda: self._target is not target)
         else:
             turn = self._tries % len(target.donors)
             donors = target.donors[turn:] + target.donors[:turn]
-            if not self.has_history or await self._replay(donors[0]) != "complete":
-                await self._reload(donors)
+            outcome = await self._replay(donors[0]) if self.has_history else None
+            if outcome != "complete" and self._is_behind():
+                await self._reload(donors, forked=outcome == "forked")
 
-    async def _announce_founding(self) -> None:
-        log.warning(
-            "No peer holds run %r, so this peer founds it. %s", self._run_id, await self._other_runs()
-        )
+    async def _keep_first_state(self, *, founds: bool) -> None:
+        """The run's history begins with the state that we started from."""
+        self.standing, self._founding = "holding", founds
+        self._on_change(False)
+        if founds:
+            others = await self._other_runs()
+            log.warning("No peer holds run %r, so this peer founds it. %s", self._run_id, others)
+            self._founding = False
+        if not self._is_behind():
+            self._arrive()
 
     async def _await_holder(self, target: Sync) -> None:
         me = self._env.transport.contact.id
@@ -201,28 +199,18 @@ class Follower:
         with closing(await self._open(donor)) as link:
             link.send(Fetch(after=began))
             while isinstance(message := await link.receive(Logged, LogEnd, patience=PATIENCE), Logged):
-                if self.standing == "holding" and self._is_behind():
-                    self._stand("replaying")
-                if message.plan.parent != self.head or self.standing == "idle":
+                if self.standing == "idle" or (message.plan.parent != self.head and self.head != began):
                     return "complete"  # we hold this one already, from a round that we listened to
                 entry = await self._receive_entry(link, message)
                 if entry.plan.parent == self.head:
                     self._advance(entry)
-                    self.replica.waiting_for(f"the latest commits (at epoch {self.head.epoch})")
+                    if self._is_behind():
+                        self.replica.waiting_for(f"the latest commits (at epoch {self.head.epoch})")
         assert isinstance(message, LogEnd)
-        if not self._is_behind():
-            if self._target is not None:
-                self._arrive()
+        if self.head != began:
             return "complete"
-        if self.head == began and message.outcome == "complete":
+        if message.outcome == "complete" and self._is_behind():
             raise PeerError(donor.id, "has yet to receive the commit that we were told of")
-        if message.outcome == "forked" and self.head.samples:
-            log.warning(
-                "Run %r has split, and the other history holds more samples. This peer leaves its own at "
-                "epoch %d, discarding the rounds committed since the split, and loads the other.",
-                self._run_id,
-                self.head.epoch,
-            )
         return message.outcome
 
     async def _receive_entry(self, link: Link, logged: Logged) -> Entry:
@@ -239,25 +227,29 @@ class Follower:
             logged.plan, logged.digest, result, Cost(now() - started, 0, link.bytes_received - before)
         )
 
-    async def _reload(self, donors: Sequence[Contact]) -> None:
-        if self._downloads >= MAX_OUTRUN_DOWNLOADS:
+    async def _reload(self, donors: Sequence[Contact], *, forked: bool) -> None:
+        if forked:
+            self._downloads = 0
+        elif self._downloads >= MAX_OUTRUN_DOWNLOADS:
             raise NetworkError(
                 f"This link is too slow for run {self._run_id!r}: {self._downloads} times, the swarm moved "
                 "on further during the download than its log of commits reaches.\n"
                 "Use a faster link, or ask for a larger target_batch_size or a smaller codec."
             )
-        if self.standing == "replaying":
-            self._stand("holding")
         self.replica.waiting_for("the run's state")
         snapshot = await self._download.run(donors)
-        if not self.has_history or self._is_behind():
-            target = self._target
-            outrun = (
-                target is not None and target.head is not None and target.head.epoch > snapshot.head.epoch
+        if self.has_history and not self._is_behind():
+            return
+        if forked and self.head.samples:
+            log.warning(
+                "Run %r has split, and the other history holds more samples. This peer leaves its own at "
+                "epoch %d, discarding the rounds committed since the split, and loads the other.",
+                self._run_id,
+                self.head.epoch,
             )
-            self._downloads = self._downloads + 1 if outrun else 0
-            log.info("Loaded the state of run %r at epoch %d", self._run_id, snapshot.head.epoch)
-            self.adopt(snapshot)
+        log.info("Loaded the state of run %r at epoch %d", self._run_id, snapshot.head.epoch)
+        self._downloads += 1
+        self.adopt(snapshot)
 
     async def _download_difference(self, donors: Sequence[Contact]) -> Snapshot:
         download = Download(self.replica, self._open, self._env.offload)

@@ -83,14 +83,14 @@ class WireLink(Link):
         self.frames_this_tick = 0
         self._stream = stream
         self._verdict: PeerError | None = None
+        stream.write(framing.preamble())  # at once, so that no heartbeat can come before it
 
     @property
     def bytes_received(self) -> int:
         return self._stream.bytes_received
 
     async def greet(self) -> None:
-        """Swap preambles. Raises `VersionError` if the other side speaks another version."""
-        self._stream.write(framing.preamble())
+        """Read the other side's preamble. Raises `VersionError` if it speaks another version."""
         framing.check_preamble(await self._read(framing.PREAMBLE.size))
 
     def send(self, frame: Message | Bytes) -> None:

@@ -78,7 +78,7 @@ class Member:
 
             def wake() -> None:
                 with suppress(RuntimeError):  # the loop has closed
-                    loop.call_soon_threadsafe(self._on_wake)
+                    loop.call_soon_threadsafe(self._tasks.call, self._on_wake)
 
             self._replica.attach(wake)
             self._tasks.spawn(self._follower.keep_up())
@@ -174,11 +174,19 @@ class Member:
             await self._env.directory.announce(self._run_id, self._election.contact)
 
     async def _search(self, lost: PeerError | None) -> Search:
-        # A hand-over must not wait for the DHT. The new coordinator looks there straight afterwards.
-        thorough, self._just_woke = self._just_woke or not self._roster, False
-        search = await self._election.search(
-            self._roster, lost.peer if lost else None, skip_lost=bool(lost and lost.silent), thorough=thorough
-        )
+        while True:
+            # A hand-over must not wait for the DHT. The new coordinator looks there straight afterwards.
+            woke, self._just_woke = self._just_woke, False
+            search = await self._election.search(
+                self._roster,
+                lost.peer if lost else None,
+                skip_lost=bool(lost and lost.silent) and not woke,
+                thorough=woke or not self._roster,
+            )
+            # If we slept meanwhile, it was we who were silent.
+            if search.coordinator is not None or not (self._just_woke or self._network.overslept()):
+                break
+            await asyncio.sleep(TICK)
         if search.coordinator is None and search.other_version and not self._roster:
             raise MismatchError(
                 f"Run {self._run_id!r} is held by {search.other_version}.\n"
@@ -214,7 +222,7 @@ class Member:
 
     def _join(self) -> Join:
         return Join(
-            contact=self._election.contact,
+            contact=self._env.transport.contact,
             incarnation=self._incarnation,
             spec=self._replica.spec if self._replica else None,
             min_peers=self._replica.min_peers if self._replica else 1,
@@ -245,13 +253,13 @@ class Member:
 
     def _on_roster(self, allegiance: Allegiance, roster: Roster) -> None:
         present = {contact.id: contact for contact in roster.members}
-        self._mesh.forget({contact.id for contact in self._roster} - present.keys())
+        self._mesh.forget({old.id for old in self._roster if _has_gone(old, present.get(old.id))})
         self._roster = roster.members
         self._run_spec = roster.spec or self._run_spec
         spec = self._spec()
         allegiance.alone, allegiance.spec = len(present) == 1, spec.id if spec and roster.trainers else None
-        if (own := present.get(self._network.me)) is not None and not own.addresses:
-            self._election.note_undialable()
+        if (own := present.get(self._network.me)) is not None and allegiance.coordinator.id != own.id:
+            self._election.note_dialable(bool(own.addresses))
 
     def _refused(self, refusal: Refusal, coordinator: str) -> Exception:
         if refusal.cause == "mismatch" and refusal.spec is not None and self._replica is not None:
@@ -303,3 +311,8 @@ class Member:
         link = await self._network.open(allegiance.coordinator)
         link.send(Bridge(to=donor.id))
         return link
+
+
+def _has_gone(old: Contact, new: Contact | None) -> bool:
+    """At another address it is another process, and our links to the last one are dead."""
+    return new is None or bool(old.addresses and new.addresses and old != new)

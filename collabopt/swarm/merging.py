@@ -8,7 +8,7 @@ from itertools import count
 from collabopt.protocol.contact import Contact
 from collabopt.protocol.messages import Answer, Ask
 from collabopt.swarm.coordinator import Coordinator
-from collabopt.swarm.election import NEWCOMER, Election
+from collabopt.swarm.election import NEWCOMER, UNDIALABLE_SECONDS, Election
 from collabopt.swarm.environment import now
 from collabopt.swarm.link import PeerError
 from collabopt.swarm.network import Network
@@ -86,7 +86,7 @@ class Scout:
             )
             return
         if not answer.asker_dialable and len(members) == 1:
-            self._election.note_undialable()
+            self._election.note_dialable(False, UNDIALABLE_SECONDS)
         if yields(self._election.contact, len(members) == 1, rival, answer.alone):
             self._coordinator.resign(rival)
 

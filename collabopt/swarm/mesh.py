@@ -66,6 +66,7 @@ class Mesh:
         """Each incoming link, with the part that it offers or is in the middle of."""
         self._changed = Signal()
         self._closed_traffic = 0, 0
+        self._plan_id: bytes | None = None
 
     async def outlet(self, reducer: Contact) -> tuple[Link, Window]:
         if reducer.id not in self._outlets:
@@ -81,7 +82,9 @@ class Mesh:
             while True:
                 self._inlets[link], link.idle = part, False
                 self._changed.notify()
-                await self._changed.until(lambda: self._inlets.get(link) is None)
+                while not await self._changed.until(lambda: self._inlets.get(link) is None, PATIENCE):
+                    if part.plan != self._plan_id:
+                        return  # for an attempt that we never began, or that is over
                 if link not in self._inlets:
                     return
                 link.idle = True
@@ -91,7 +94,7 @@ class Mesh:
 
     async def inlet(self, peer: str, plan_id: bytes, phase: int) -> Link:
         """The link on which `peer` has begun this phase of this plan."""
-        wanted = Part(plan=plan_id, phase=phase)
+        self._plan_id, wanted = plan_id, Part(plan=plan_id, phase=phase)
 
         def offered() -> Link | None:
             return next((k for k, part in self._inlets.items() if k.remote == peer and part == wanted), None)
@@ -114,12 +117,15 @@ class Mesh:
         return sent + sum(k.bytes_sent for k in links), received + sum(k.bytes_received for k in links)
 
     def forget(self, peers: Collection[str]) -> None:
-        for link in self._links():
-            if link.remote in peers:
-                self._close(link)
+        links = [link for link in self._links() if link.remote in peers]
+        for link in links:
+            self._close(link)
+        for peer in dict.fromkeys(link.remote for link in links):
+            self._network.probe(peer)
 
     def reset(self, plan_id: bytes | None) -> None:
         """Close our own links, and those that came for this plan. Others may carry the next plan already."""
+        self._plan_id = None
         for link in self._links():
             if link not in self._inlets or ((part := self._inlets[link]) and part.plan == plan_id):
                 self._close(link)

@@ -9,7 +9,7 @@ import asyncio
 import logging
 from collections import Counter
 from collections.abc import Awaitable, Callable
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass
 
 from collabopt.net.interfaces import Stream
@@ -73,6 +73,15 @@ class Network:
             raise
         link.round_trip = now() - started
         return link
+
+    def probe(self, peer_id: str) -> None:
+        """Drop the connection to a peer if it is silent. After a partition it would stall for much longer."""
+
+        async def probe() -> None:
+            with suppress(PeerError):
+                (await self.open(Contact(id=peer_id))).close()
+
+        self._tasks.spawn(probe())
 
     async def listen(self, serve: Callable[[Link], Awaitable[None]]) -> Callable[[], Awaitable[None]]:
         """Run `serve` on each incoming link, and close the link afterwards."""

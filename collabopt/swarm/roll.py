@@ -8,8 +8,7 @@ from collabopt.protocol.messages import Audit, Join, Progress, Tally
 from collabopt.protocol.records import Head, best_history
 from collabopt.swarm.link import Link
 
-MAX_LISTENER_LAG = 3
-"""A member that replays the log joins rounds this early, or back-to-back rounds would outrun it for ever."""
+RECENT_SECONDS = 2.0
 BENCH_SECONDS = 5.0
 NO_SHARE_SECONDS = 60.0
 AUDIT_PATIENCE_ROUNDS = 8
@@ -67,6 +66,8 @@ class Roll:
     def __init__(self) -> None:
         self.attendees: dict[str, Attendee] = {}
         self._audited: Head | None = None
+        self._recent: dict[bytes, float] = {}
+        """The ids of the last few heads, and when each was passed."""
 
     def best_head(self) -> Head | None:
         return best_history(member.head for member in self.attendees.values() if member.head is not None)
@@ -79,13 +80,12 @@ class Roll:
         return [m for m in self.holders(head) if m.benched_until <= at and not m.stands("idle")]
 
     def nearly_there(self, head: Head, at: float) -> list[Attendee]:
+        """They listen to the next round while they fetch the last, or quick rounds would outrun them."""
         return [
             member
             for member in self.attendees.values()
-            if member.stands("replaying")
-            and member.head is not None
-            and 0 < head.epoch - member.head.epoch <= MAX_LISTENER_LAG
-            and member.benched_until <= at
+            if (own := member.head) is not None and (own == head or own.id in self._recent)
+            if member.benched_until <= at and not member.stands("idle")
         ]
 
     def someone_lags(self, head: Head) -> bool:
@@ -103,19 +103,24 @@ class Roll:
         """Change what the next plan may hold, so that the same failure cannot repeat for ever.
 
         One broken stream is forgiven. After two, neither end reduces; the coordinator, whom both reach,
-        always can. After four, the member sits this round out, as one that sends bad input does at once.
+        always can. After four, any other member sits this round out, as one that sends bad input does
+        at once.
         """
+        if bad_input:
+            culprit.benched_until = at + BENCH_SECONDS
+            return
+        coordinator = next(iter(self.attendees.values()))
         for member, other in ((reporter, culprit), (culprit, reporter)):
             member.strikes += 1
             if member.strikes >= 2:
                 member.unreachable_by = {k: v for k, v in member.unreachable_by.items() if v > at}
                 member.unreachable_by[other.id] = at + NO_SHARE_SECONDS
-            if member.strikes >= 4:
+            if member.strikes >= 4 and member is not coordinator:
                 member.benched_until = at + BENCH_SECONDS
-        if bad_input:
-            culprit.benched_until = at + BENCH_SECONDS
 
-    def pardon(self) -> None:
+    def committed(self, parent: Head, at: float) -> None:
+        self._recent = {key: passed for key, passed in self._recent.items() if passed > at - RECENT_SECONDS}
+        self._recent[parent.id] = at
         for member in self.attendees.values():
             member.strikes, member.benched_until = 0, 0.0
 

@@ -209,7 +209,7 @@ class Rounds:
         self._speeds.record(
             {m.id: {k: v for k, v in done.rates.items() if k in seated} for m, done in attempt.done.items()}
         )
-        self._roll.pardon()
+        self._roll.committed(plan.parent, now())
         return True
 
 

@@ -116,7 +116,7 @@ class Session:
             if delay <= 0 or (self._follower and self._follower.replica.resting):
                 self.report()
             else:
-                self._report_timer = asyncio.get_running_loop().call_later(delay, self.report)
+                self._report_timer = self._tasks.call_later(delay, self.report)
 
     def report(self) -> None:
         if self._report_timer is not None:
@@ -141,7 +141,7 @@ class Session:
         if call.parent != follower.head.id or follower.standing == "idle":
             self._link.send(Ready(attempt=call.attempt, samples=0, hyperparameters=()))
         elif (wait := follower.replica.call(call.grace)) > 0:
-            attempt.grace = asyncio.get_running_loop().call_later(wait, self._seal, attempt, follower)
+            attempt.grace = self._tasks.call_later(wait, self._seal, attempt, follower)
         else:
             self._seal(attempt, follower)
 

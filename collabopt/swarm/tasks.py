@@ -22,6 +22,16 @@ class Tasks:
             task.cancel()
         return task
 
+    def call(self, callback: Callable[..., None], *args: object) -> None:
+        """For the loop to call, which would only log an error."""
+        try:
+            callback(*args)
+        except Exception as error:
+            self._on_error(error)
+
+    def call_later(self, delay: float, callback: Callable[..., None], *args: object) -> asyncio.TimerHandle:
+        return asyncio.get_running_loop().call_later(delay, self.call, callback, *args)
+
     def _reap(self, task: asyncio.Task[None]) -> None:
         del self._running[task]
         if not task.cancelled() and (error := task.exception()) is not None:

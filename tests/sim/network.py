@@ -1,7 +1,8 @@
 """A `Transport` in memory, with delay, bandwidth and the ways in which TCP connections fail.
 
 As in libp2p, two hosts share one ordered connection between all their streams, so a heartbeat queues
-behind tensors. A partition loses nothing: it holds packets back until it heals, or an end gives up.
+behind tensors. A partition loses nothing: packets are sent again, ever more rarely, until they
+get through or an end gives up.
 """
 
 import asyncio
@@ -13,6 +14,7 @@ from collabopt.protocol.contact import Contact
 
 SEGMENT = 32 << 10
 WINDOW = 512 << 10
+RETRANSMIT_SECONDS = 0.2
 DIAL_TRIES = 4
 """A second apart."""
 
@@ -26,7 +28,6 @@ class Internet:
         self.blocked = Counter()
         """By (sender's id, receiver's id), how many faults are in the way."""
         self.tap = lambda stream, parts: stream.transmit(parts)
-        self.stalled = {}
         self.addresses = (f"/sim/{number}" for number in count())
 
     def block(self, paths):
@@ -34,9 +35,6 @@ class Internet:
 
     def unblock(self, paths):
         self.blocked -= Counter(paths)
-        stalled, self.stalled = self.stalled, {}
-        for end in stalled:
-            end.deliver()
 
 
 class Host:
@@ -175,12 +173,13 @@ class _End:
 
     def _land(self):
         self._arrived.append(self._flying.popleft())
-        self.deliver()
+        if len(self._arrived) == 1:
+            self._deliver(RETRANSMIT_SECONDS)
 
-    def deliver(self):
+    def _deliver(self, back_off):
         internet, remote = self.host.internet, self.remote
         if (self.host.id, remote.id) in internet.blocked:
-            internet.stalled[self] = None
+            self._clock.call_at(self._clock.time() + back_off, self._deliver, 2 * back_off)
             return
         while self._arrived:
             on_arrival, args = self._arrived.popleft()

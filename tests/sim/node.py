@@ -94,7 +94,9 @@ class Node:
                 await self.member.stop()
             await asyncio.sleep(0.1)
             if self.member is not None and (len(self.loop.tasks) > 1 or self.host.streams):
-                self._world.timeline.fail(f"{self.name} leaves behind {[*self.loop.tasks, *self.host.streams]}")
+                self._world.timeline.fail(
+                    f"{self.name} leaves behind {[*self.loop.tasks, *self.host.streams]}"
+                )
             self.die("killed")
 
         self.alive = False

@@ -21,11 +21,10 @@ class Model(nn.Module):
     def __init__(self, recipe, seed):
         super().__init__()
         generator = torch.Generator().manual_seed(seed)
-        self.ledger = nn.Linear(SLOTS, recipe.most_peers, bias=False, device="meta")
-        self.body = nn.Linear(recipe.values, 1, bias=False, device="meta")
-        for layer in self.ledger, self.body:
-            layer.weight = nn.Parameter(torch.randn(layer.weight.shape, generator=generator))
-            layer.weight.grad = torch.zeros_like(layer.weight)
+        self.ledger, self.body = nn.Module(), nn.Module()
+        for layer, shape in (self.ledger, (recipe.most_peers, SLOTS)), (self.body, (1, recipe.values)):
+            layer.weight = nn.Parameter(torch.randn(shape, generator=generator))
+            layer.weight.grad = torch.zeros(shape)
         self._slope = torch.linspace(-1, 1, recipe.values).numpy()
 
     def show_gradient(self, row, slot, scale):

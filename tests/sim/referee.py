@@ -142,10 +142,14 @@ class Referee:
                 self._check_update(node, entry, commit)
         self.commits[head.id].holders.append(node.name)
         if len(self._at_epoch[head.epoch]) > 1 and node.alive:
-            rivals = [n for n in self._world.trainers if self.ancestor(n.head, head.epoch) not in (None, head)]
+            rivals = [
+                n for n in self._world.trainers if self.ancestor(n.head, head.epoch) not in (None, head)
+            ]
             self.splits += bool(rivals)
             if rivals and not self.splits_excused:
-                self._fail(f"{node} and {rivals[0]} hold two commits at epoch {head.epoch}, with no partition")
+                self._fail(
+                    f"{node} and {rivals[0]} hold two commits at epoch {head.epoch}, with no partition"
+                )
 
     def ancestor(self, head, epoch):
         while head.epoch > epoch:

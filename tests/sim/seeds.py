@@ -8,8 +8,8 @@ from tests.sim.world import World
 
 STORM_SECONDS = 7.0
 RECOVERY_SECONDS = 90.0
-PHASES = ("ask", "answer", "join", "roster", "sync", "progress", "pin", "manifest", "want", "fetch", "logged")
-ROUND_PHASES = ("call", "ready", "start", "part", "data", "data", "done", "commit", "commit", "abort")
+RECOVERY_PHASES = ("ask", "answer", "join", "roster", "sync", "pin", "manifest", "want", "fetch", "logged")
+ROUND_PHASES = ("call", "ready", "start", "part", "data", "data", "done", "commit", "commit", "commit")
 # No split history may come of these.
 CLEAN_FAULTS = ("kill", "kill", "unplug", "leave", "cut", "cut", "hiccup", "join", "nan", "pause", "clock")
 SPLITTING_FAULTS = ("freeze", "lid", "partition", "partition", "one_way", "partial", "wipe")
@@ -42,6 +42,7 @@ class Storm:
         self.world, self.random = world, world.random
         self.fired = Counter()
         self._calm_at = 0.0
+        self._kinds = CLEAN_FAULTS + SPLITTING_FAULTS * self.random.choice([0, 2])
 
     def run(self):
         world, random = self.world, self.random
@@ -50,12 +51,11 @@ class Storm:
         for _ in range(random.choice([1, 2, 2, 3, 3, 4])):
             self.add()
             world.run(random.choice([0, 0, 0.2]))
-        kinds = CLEAN_FAULTS + SPLITTING_FAULTS * random.choice([0, 2])
-        for _ in range(random.randint(2, 7)):
-            world.timeline.call_later(random.uniform(0, STORM_SECONDS - 1), self._aim, random.choice(kinds))
+        for kind in random.choices(self._kinds, k=random.randint(2, 5)):
+            world.timeline.call_later(random.uniform(0, STORM_SECONDS - 2), self._aim, kind)
         world.run(STORM_SECONDS)
-        world.disarm()
         world.until(lambda: world.now > self._calm_at)
+        world.disarm()
         while len(world.trainers) < world.recipe.min_peers:
             self.add(assists=False)
         if not any(node.host.reach == "open" for node in world.live):
@@ -83,10 +83,13 @@ class Storm:
         """Strike now, or when a message next shows that the swarm is at some phase."""
         world, random = self.world, self.random
         if random.random() < 0.7:
-            phase = random.choice(ROUND_PHASES * 2 + PHASES)
-            world.after(None, phase, lambda sender: self._strike(kind, sender), skip=random.choice([0, 0, 1, 3]))
+            self._lie_in_wait(kind, ROUND_PHASES)
         elif world.live:
             self._strike(kind, world.coordinator or world.live[0])
+
+    def _lie_in_wait(self, kind, phases):
+        phase, skip = self.random.choice(phases), self.random.choice([0, 0, 1, 3])
+        self.world.after(None, phase, lambda sender: self._strike(kind, sender), skip=skip)
 
     def _strike(self, kind, node):
         world, random = self.world, self.random
@@ -96,6 +99,8 @@ class Storm:
         if not node.alive or not others:
             return
         self.fired[kind] += 1
+        if random.random() < 0.4:  # a second blow, during the recovery from this one
+            self._lie_in_wait(random.choice(self._kinds), RECOVERY_PHASES)
         seconds = random.choice([random.uniform(0.5, 6), random.uniform(4, 9)])
         match kind:
             case "kill" | "unplug" | "leave":
@@ -132,7 +137,7 @@ class Storm:
         self.world.restart(node, moved=self.random.random() < 0.3)
 
     def _lasting(self, seconds):
-        self._calm_at = max(self._calm_at, self.world.now + seconds)
+        self._calm_at = max(self._calm_at, self.world.now + seconds + 1)
         return seconds
 
 

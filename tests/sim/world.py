@@ -192,7 +192,11 @@ class World(logging.Handler):
                 return False
             for _ in range(rounds):
                 commit = self.referee.commits.get(head.id)
-                if commit is None or commit.at <= since or not all(commit.plan.seat_of(n.name) for n in trainers):
+                if (
+                    commit is None
+                    or commit.at <= since
+                    or not all(commit.plan.seat_of(n.name) for n in trainers)
+                ):
                     return False
                 head = commit.plan.parent
             return True
