@@ -6,7 +6,6 @@ import secrets
 import signal
 import socket
 import subprocess
-import time
 from contextlib import asynccontextmanager, contextmanager, suppress
 
 import psutil
@@ -15,9 +14,9 @@ from collabopt.net.addresses import peer_id_text
 from collabopt.net.hivemind_adapter import DHTNode
 from collabopt.net.host import Host
 from collabopt.net.settings import PeerConfig
+from tests.swarms import PATIENCE
 
 LOOPBACK = "/ip4/127.0.0.1/tcp/0"
-PATIENCE = 60
 
 
 class Libp2pNetwork:
@@ -90,13 +89,6 @@ async def until(condition):
     async with asyncio.timeout(PATIENCE):
         while not condition():
             await asyncio.sleep(0.01)
-
-
-def wait_for(condition, patience=PATIENCE):
-    deadline = time.monotonic() + patience
-    while not condition():
-        assert time.monotonic() < deadline, "the condition never came true"
-        time.sleep(0.01)
 
 
 def has_ended(process):

@@ -36,8 +36,8 @@ from tests.contract.networks import (
     running,
     stock_node,
     unknown_peer_id,
-    wait_for,
 )
+from tests.swarms import eventually
 
 COMMAND = sys.executable, "-m", "collabopt"
 STOCK_DHT = """
@@ -162,7 +162,7 @@ def test_an_assistant_that_fails_says_so_and_enters_the_run_again(monkeypatch, c
         connection.run(assistant.start())
         failed = assistant._member
         connection.loop.call_soon_threadsafe(failed._fail, NetworkError("The fault."))
-        wait_for(lambda: assistant._member is not failed and assistant._member.roster == (peer.peer_id,))
+        eventually(lambda: assistant._member is not failed and assistant._member.roster == (peer.peer_id,))
         assert connection.run(listed(connection, "run")) == {peer.peer_id}
     assert [record.message for record in caplog.records] == [
         "Assisting run 'run' failed, and starts again in 0 s. The fault."

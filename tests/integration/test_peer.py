@@ -25,8 +25,8 @@ from tests.contract.networks import (
     listed,
     running,
     unknown_peer_id,
-    wait_for,
 )
+from tests.swarms import eventually
 
 ID = "12D3KooWKmSCbPQnwSZVHZBXRuDSorbwTcgBy8zHPE9xfL3eJx5j"
 ADDRESS = f"/ip4/127.0.0.1/tcp/4001/p2p/{ID}"
@@ -67,7 +67,7 @@ def test_a_peer_starts_on_first_use_on_loopback_and_stops_for_good():
 
     peer.shutdown()
     peer.shutdown()
-    wait_for(lambda: has_ended(daemon) and not folder.exists())
+    eventually(lambda: has_ended(daemon) and not folder.exists())
     with pytest.raises(NetworkError, match="has been shut down"):
         peer.start()
 
@@ -83,7 +83,7 @@ def test_dropping_the_last_reference_stops_the_peer_after_its_farewells():
     connection.on_close(farewell)()
     del peer
     gc.collect()
-    wait_for(lambda: has_ended(daemon))
+    eventually(lambda: has_ended(daemon))
     assert heard == [[]]
     with pytest.raises(NetworkError, match="has been shut down"):
         connection.run(farewell())
@@ -173,11 +173,11 @@ def test_shutdown_from_another_thread_ends_the_wait():
     with closed_port() as dead, ThreadPoolExecutor() as pool:
         peer = Peer(f"{dead}/p2p/{ID}", startup_timeout=1000)
         starting = pool.submit(peer.start)
-        wait_for(lambda: daemons() - before)
+        eventually(lambda: daemons() - before)
         peer.shutdown()
         with pytest.raises(NetworkError, match="has been shut down"):
             starting.result()
-    wait_for(lambda: daemons() == before)
+    eventually(lambda: daemons() == before)
 
 
 def test_an_identity_file_serves_one_live_peer_at_a_time(start, tmp_path):
@@ -245,7 +245,7 @@ def test_a_killed_daemon_is_restarted_and_streams_work_again(start, caplog):
         daemon.kill()
         with pytest.raises(ConnectionError):
             victim.run(accepted[-1].read(1))
-        wait_for(lambda: other.run(is_greeted()))
+        eventually(lambda: other.run(is_greeted()))
         assert daemon_of(peer) != daemon
         assert peer.addresses == addresses
         assert_they_meet(peer, bootstrap)
