@@ -1,7 +1,7 @@
 """Tensors to bytes and back."""
 
 from collabopt.codecs.base import BLOCK_ALIGNMENT, Codec, PayloadError
-from collabopt.codecs.exact import Float32, Float32OrNothing
+from collabopt.codecs.exact import Float32, Float32Trimmed
 from collabopt.codecs.halves import BFloat16, Float16
 from collabopt.codecs.integers import Int4, Int8
 from collabopt.codecs.names import codec_named, resolve_codec
@@ -14,7 +14,7 @@ __all__ = [
     "Codec",
     "Float16",
     "Float32",
-    "Float32OrNothing",
+    "Float32Trimmed",
     "Int4",
     "Int8",
     "PayloadError",

@@ -43,26 +43,27 @@ class Float32(Codec):
 
 
 @dataclass(frozen=True)
-class Float32OrNothing(Float32):
-    """As `Float32`, but a chunk of zeros is empty: buffers that never change cost no traffic."""
+class Float32Trimmed(Float32):
+    """As `Float32`, less the zeros at the end: buffers that never change cost no traffic."""
 
     @property
     def name(self) -> str:
-        return "none-or-empty"
+        return "trimmed"
 
     def encode(self, values: torch.Tensor) -> torch.Tensor:
-        return super().encode(values) if values.any() else values.new_empty(0, dtype=torch.uint8)
+        kept = int(values.nonzero()[-1]) + 1 if values.any() else 0
+        return super().encode(values[:kept])
 
     def check(self, payload: torch.Tensor, numel: int) -> None:
         if payload.numel():
-            super().check(payload, numel)
+            super().check(payload, min(payload.numel() // 4, numel))
 
     def decode(self, payload: torch.Tensor, out: torch.Tensor) -> None:
-        if payload.numel():
-            super().decode(payload, out)
-        else:
-            out.zero_()
+        kept = payload.numel() // 4
+        out[kept:].zero_()
+        if kept:
+            super().decode(payload, out[:kept])
 
     def add_to(self, total: torch.Tensor, payload: torch.Tensor, weight: float) -> None:
-        if payload.numel():
-            super().add_to(total, payload, weight)
+        if kept := payload.numel() // 4:
+            super().add_to(total[:kept], payload, weight)

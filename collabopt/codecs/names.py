@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Any, TypeVar
 
 from collabopt.codecs.base import Codec
-from collabopt.codecs.exact import Float32, Float32OrNothing
+from collabopt.codecs.exact import Float32, Float32Trimmed
 from collabopt.codecs.halves import BFloat16, Float16
 from collabopt.codecs.integers import Int4, Int8
 from collabopt.codecs.powersgd import PowerSGD
@@ -28,7 +28,7 @@ _CHUNK_CODECS: dict[str, type[Codec]] = {
     "int4": Int4,
     "topk": TopK,
 }
-_ON_THE_WIRE: dict[str, type[Codec]] = {**_CHUNK_CODECS, "none-or-empty": Float32OrNothing}
+_ON_THE_WIRE: dict[str, type[Codec]] = {**_CHUNK_CODECS, "trimmed": Float32Trimmed}
 _FOR_USERS: dict[str, type[Codec | PowerSGD]] = {**_CHUNK_CODECS, "powersgd": PowerSGD}
 
 

@@ -9,13 +9,13 @@ from collabopt.codecs import (
     BFloat16,
     Float16,
     Float32,
-    Float32OrNothing,
+    Float32Trimmed,
     Int4,
     Int8,
     TopK,
 )
 
-DENSE = [Float32(), Float32OrNothing(), Float16(), BFloat16(), Int8(), Int4()]
+DENSE = [Float32(), Float32Trimmed(), Float16(), BFloat16(), Int8(), Int4()]
 SPARSE = [TopK(k=1), TopK(), TopK(k=1024)]
 SIZES = [1, 3, 65, 257, 4095, 4096, 8193]
 FP32_MAX = torch.finfo(torch.float32).max

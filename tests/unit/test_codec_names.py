@@ -4,7 +4,7 @@ import pytest
 
 from collabopt.codecs import (
     Codec,
-    Float32OrNothing,
+    Float32Trimmed,
     Int4,
     Int8,
     PowerSGD,
@@ -60,7 +60,7 @@ def test_a_bad_setting_is_refused(kind, setting):
         kind(setting)
 
 
-@pytest.mark.parametrize("wrong", ["none-or-empty", Float32OrNothing(), Int8, Codec, None, 8])
+@pytest.mark.parametrize("wrong", ["trimmed", Float32Trimmed(), Int8, Codec, None, 8])
 def test_users_cannot_choose_what_is_internal_or_no_codec(wrong):
     with pytest.raises(ConfigError, match="int8"):
         resolve_codec(wrong)

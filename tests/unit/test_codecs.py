@@ -16,7 +16,7 @@ from collabopt.codecs import (
     BFloat16,
     Float16,
     Float32,
-    Float32OrNothing,
+    Float32Trimmed,
     Int4,
     Int8,
     PayloadError,
@@ -140,7 +140,7 @@ def test_a_payload_of_the_wrong_length_is_refused(codec, form):
             codec.check(wrong.clone(), 300)
 
 
-@over([codec for codec in DENSE + SPARSE if codec != Float32OrNothing()])
+@over([codec for codec in DENSE + SPARSE if codec != Float32Trimmed()])
 def test_an_empty_payload_is_refused(codec):
     with pytest.raises(PayloadError):
         codec.check(torch.empty(0, dtype=torch.uint8), 1)

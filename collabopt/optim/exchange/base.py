@@ -12,7 +12,7 @@ from typing import NamedTuple, Protocol
 
 import torch
 
-from collabopt.codecs import Float32OrNothing
+from collabopt.codecs import Float32Trimmed
 from collabopt.protocol.spec import Chunk, Layout, Section
 from collabopt.swarm.allreduce import as_tensor, codec_for
 from collabopt.swarm.history import Result
@@ -55,7 +55,7 @@ class Exchange(Protocol):
 
 
 def extras_section(numel: int) -> Section:
-    return Section(numel=numel, codec=Float32OrNothing().name)
+    return Section(numel=numel, codec=Float32Trimmed().name)
 
 
 def decode_section(

@@ -19,7 +19,8 @@ Values = Sequence[torch.Tensor]
 
 class Buffers:
     def __init__(self, homes: Mapping[str, tuple[nn.Module, str]]) -> None:
-        self._homes = homes
+        # Large buffers are mostly constants. At the end, their zeros are not sent.
+        self._homes = dict(sorted(homes.items(), key=lambda item: getattr(*item[1]).numel()))
         self.committed: Values = [buffer.detach().clone() for buffer in self._live()]
         self.kept: Values = self.committed
         """As of the last good batch."""
