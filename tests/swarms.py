@@ -13,10 +13,10 @@ PATIENCE = 120
 
 
 def eventually(condition, patience=PATIENCE):
-    deadline = time.monotonic() + patience
+    deadline, pause = time.monotonic() + patience, 0.002
     while not (value := condition()):
         assert time.monotonic() < deadline, "the condition never came true"
-        time.sleep(0.01)
+        time.sleep(pause := min(2 * pause, 0.1))
     return value
 
 

@@ -1,0 +1,66 @@
+"""A program that trains is left as it was found, and leaves nothing behind however it ends."""
+
+import os
+import signal
+import sys
+
+import psutil
+import pytest
+
+from tests.contract.networks import has_ended, running
+from tests.swarms import eventually
+
+PROGRAM = """
+import logging, multiprocessing, os, random, signal, sys
+import numpy, torch
+import collabopt
+
+def surroundings():
+    return (
+        [signal.getsignal(number) for number in signal.valid_signals()],
+        multiprocessing.get_start_method(allow_none=True),
+        torch.multiprocessing.get_sharing_strategy(),
+        (logging.root.level, logging.root.handlers[:], logging.getLevelName(logging.WARNING)),
+        (torch.get_num_threads(), torch.get_default_dtype(), torch.is_grad_enabled()),
+        (torch.get_rng_state().tolist(), random.getstate(), numpy.random.get_state()[1].tolist()),
+    )
+
+def make(kind, run_id, **options):
+    model = models.pop()
+    inner = torch.optim.AdamW(model.parameters())
+    opt = kind(model, inner, peer=peer, run_id=run_id, batch_size_per_step=1, **options)
+    model(torch.ones(1, 64)).sum().backward()
+    return opt
+
+signal.signal(signal.SIGINT, signal.default_int_handler)
+models, forks = [torch.nn.Linear(64, 64) for _ in range(3)], []
+torch.optim.AdamW(models[0].parameters())
+os.register_at_fork(before=lambda: forks.append(1))
+before, peer = surroundings(), collabopt.Peer()
+kept = [
+    make(collabopt.CollaborativeOptimizer, "a", target_batch_size=1, codec="powersgd"),
+    make(collabopt.DiLoCo, "b", sync_every=1),
+]
+for opt in kept:
+    opt.step()
+    assert opt.local_epoch == 1
+assert surroundings() == before and not forks
+waiting = make(collabopt.CollaborativeOptimizer, "c", target_batch_size=1, min_peers=2)
+print("trained", flush=True)
+if input() == "wait":
+    waiting.step()
+"""
+
+
+@pytest.mark.parametrize("number", [0, signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=str)
+def test_nothing_is_changed_and_nothing_outlives_the_program(number):
+    with running(sys.executable, "-c", PROGRAM) as program:
+        assert program.stdout.readline() == "trained\n", program.stderr.read()
+        (daemon,) = psutil.Process(program.pid).children(recursive=True)
+        print("wait" if number else "end", file=program.stdin, flush=True)
+        if number:
+            assert any("waiting for more peers" in line for line in program.stderr)
+            os.killpg(program.pid, number)
+        assert program.wait(60) == -number
+        eventually(lambda: has_ended(daemon))
+        assert program.stderr.read().count("Traceback") == (number == signal.SIGINT)
