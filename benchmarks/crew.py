@@ -55,7 +55,7 @@ class Worker:
         self._process.start()
         theirs.close()
 
-    def ask(self, method, *arguments, **options):
+    def ask(self, method, /, *arguments, **options):
         """Start a method. Its result is appended to `replies`."""
         self.line.send((method, arguments, options))
 
@@ -161,11 +161,11 @@ class Crew:
         for worker, rate in zip(self.workers, rates, strict=True):
             worker.host.shape(up=rate, down=rate)
 
-    def ask(self, method, *arguments, **options):
+    def ask(self, method, /, *arguments, **options):
         for worker in self.workers:
             worker.ask(method, *arguments, **options)
 
-    def call(self, method, *arguments, on=None, patience=PATIENCE, **options):
+    def call(self, method, /, *arguments, on=None, patience=PATIENCE, **options):
         """Run a method on all workers at once, or on those named, and return their results."""
         workers = self.workers if on is None else on
         for worker in workers:

@@ -56,20 +56,22 @@ class Text:
     """The demo's transformer on the demo's text, really computed.
 
     With a `horizon`, the learning rate falls linearly to zero over that many of the scheduler's steps.
+    With `pooled`, a batch joins the batches that a swarm of so many peers would draw.
     """
 
-    def __init__(self, index, batch_size, seed=0, horizon=None):
+    def __init__(self, index, batch_size, seed=0, horizon=None, pooled=None):
         self.batch_size = batch_size
         self.model = ByteTransformer(seed=seed)
         self.scheduler = horizon and partial(LambdaLR, lr_lambda=lambda step: max(1 - step / horizon, 0.0))
         self._corpus = Corpus(read_text())
-        self._batches = self._corpus.batches(batch_size, seed=f"{seed}-{index}")
+        peers = range(pooled) if pooled else [index]
+        self._sources = [self._corpus.batches(batch_size, seed=f"{seed}-{peer}") for peer in peers]
 
     def optimizer(self, parameters):
         return torch.optim.AdamW(parameters, lr=1e-2, betas=(0.9, 0.95))
 
     def backward(self):
-        next_byte_loss(self.model, next(self._batches)).backward()
+        next_byte_loss(self.model, torch.cat([next(source) for source in self._sources])).backward()
 
     def held_out_loss(self, samples):
         return self._corpus.held_out_loss(self.model, samples)

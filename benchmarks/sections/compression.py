@@ -10,6 +10,7 @@ from benchmarks.workloads import Text
 
 LIMIT = 2400
 PEERS, BATCH_SIZE, STEPS, HELD_OUT_SAMPLES = 4, 4, 400, 1024
+PARTS = 10
 CODECS = ["none", "fp16", "bf16", "int8", "int4", "topk", "powersgd"]
 
 
@@ -17,9 +18,11 @@ def train(steps, seed=0, **options):
     """The held-out loss after each peer has taken `steps` steps, and the bytes that a peer has sent."""
     with Crew() as crew:
         crew.start(Ours, partial(Text, batch_size=BATCH_SIZE, seed=seed, horizon=steps), **options)
-        sent = crew.call("bytes_sent_in", steps, patience=LIMIT)
+        # In parts, so that a swarm that has stalled is found long before the section's limit.
+        rounds = steps // options.get("sync_every", 1) // PARTS
+        sent = sum(mean(crew.call("bytes_sent_in", rounds)) for _ in range(PARTS))
         [loss] = crew.call("held_out_loss", HELD_OUT_SAMPLES, on=crew.workers[:1])
-    return {"loss": loss, "bytes": mean(sent)}
+    return {"loss": loss, "bytes": sent}
 
 
 def against(run, baseline):

@@ -34,14 +34,12 @@ class Ours(Trainer):
             self.step()
         return started, time.monotonic()
 
-    def bytes_sent_in(self, steps):
-        """Take that many steps, and add up what their rounds sent."""
-        reports = {}
-        for _ in range(steps):
-            self.step()
-            if report := self.optimizer.last_round:
-                reports[report.epoch] = report.bytes_sent
-        return sum(reports.values())
+    def bytes_sent_in(self, rounds):
+        sent = 0
+        for _ in range(rounds):
+            self.round()
+            sent += self.optimizer.last_round.bytes_sent
+        return sent
 
     def peer_id(self):
         return self.peer.peer_id

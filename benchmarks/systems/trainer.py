@@ -27,6 +27,7 @@ class Trainer:
         self.work = workload(place.index)
         self.inner = self.work.optimizer(self.work.model.parameters())
         self.optimizer = self.inner
+        self._schedule = None
 
     def step(self):
         self.work.backward()
@@ -36,6 +37,13 @@ class Trainer:
     def steps(self, count):
         for _ in range(count):
             self.step()
+
+    def scheduled_steps(self, count):
+        """Plain PyTorch, where no optimizer steps the schedule."""
+        self._schedule = self._schedule or self.work.scheduler(self.inner)
+        for _ in range(count):
+            self.step()
+            self._schedule.step()
 
     def train(self):
         """Train until killed, and report each change of epoch."""
