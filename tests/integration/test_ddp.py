@@ -145,6 +145,18 @@ def test_a_nan_on_one_rank_drops_the_nodes_batch_and_spoils_no_buffer(node, wrap
     torch.testing.assert_close(weights(model), weights(plain_training(plain, adam(plain), [node.batches(0)])))
 
 
+@on_ranks
+def test_followers_keep_up_with_an_overlapped_compressed_and_offloaded_leader(node):
+    model, step = with_buffers(node.rank), 0
+    wrapped = node.wrap(model)
+    options = {"overlap": True, "codec": "int8", "offload_optimizer": True, "scheduler": halving}
+    opt = node.join(wrapped, target_batch_size=8 * node.size, **options)
+    while opt.local_epoch < 4:
+        node.feed(wrapped, opt, step := step + 1)
+        node.assert_equal([weights(model), opt.state_version, opt.param_groups[0]["lr"]])
+    assert loss_of(model, 0, 256) < loss_of(with_buffers(0), 0, 256)
+
+
 class Mixed(nn.Module):
     def __init__(self, rank):
         super().__init__()
