@@ -68,6 +68,10 @@ class Coordinator:
         member = self._roll.attendees.get(peer_id)
         return member.contact if member else None
 
+    def dialable_member(self) -> Contact | None:
+        others = (member for member in self._roll.attendees.values() if member.id != self._network.me)
+        return next((member.contact for member in others if member.dialable), None)
+
     async def attend(self, link: Link, join: Join) -> None:
         """Serve one member's control stream until it ends."""
         if refusal := await self._vet(link, join):

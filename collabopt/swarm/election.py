@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 
 NEWCOMER = MAX_MEMBERS
 """The seniority of a peer that is on no roster."""
-SENIORS_AT_ONCE = 4
+FIRST_WAVE, WAVE_SECONDS = 4, 0.25
 MAX_LOST = 32
 UNDIALABLE_SECONDS = 30.0
 """How long a failure to dial us counts once nobody is left to try again."""
@@ -35,8 +35,6 @@ class Search:
     """What one search for the coordinator found."""
 
     coordinator: Contact | None = None
-    listed: list[Contact] = field(default_factory=list)
-    """The other peers in the directory, if it came to that."""
     answered: list[Contact] = field(default_factory=list)
     other_version: OtherVersionError | None = None
 
@@ -153,33 +151,27 @@ class Election:
             asked.update(contact.id for contact in fresh)
             return fresh
 
-        await self._canvass(search, ask, unasked(roster[:seniority]), SENIORS_AT_ONCE)
-        await self._canvass(search, ask, unasked(roster), MAX_MEMBERS)
+        await self._canvass(search, ask, unasked(roster))
         if thorough and search.coordinator is None:
             listed = await self._network.env.directory.lookup(self._run_id)
-            search.listed = [contact for contact in listed if contact.id != self._network.me]
-            await self._canvass(search, ask, unasked(search.listed), MAX_MEMBERS)
+            await self._canvass(search, ask, unasked(listed))
         while self._seniors_seen and search.coordinator is None:
             seniors, self._seniors_seen = list(self._seniors_seen.values()), {}
-            await self._canvass(search, ask, seniors, MAX_MEMBERS)
+            await self._canvass(search, ask, seniors)
         self._own = None  # from here on even a senior waits, to hear whom we have found
         return search
 
-    async def _canvass(self, search: Search, ask: Ask, contacts: Sequence[Contact], at_once: int) -> None:
-        """Ask until one names a coordinator, so that dead peers cost nothing while a live one is there."""
-        if search.coordinator is not None:
-            return
-        turns = asyncio.Semaphore(at_once)
+    async def _canvass(self, search: Search, ask: Ask, contacts: Sequence[Contact]) -> None:
+        """Ask in growing waves until one names a coordinator: few if the first know, and soon all if not."""
+        tasks: list[asyncio.Task[None]] = []
 
         async def ask_one(contact: Contact) -> None:
             try:
-                async with turns:
-                    answer = await self.ask(contact, ask)
+                answer = await self.ask(contact, ask)
             except OtherVersionError as error:
                 search.other_version = error
             except PeerError as error:
                 log.debug("No answer from %s", error)
-                turns.release()  # one more at a time, since half the roster may be across a partition
             else:
                 search.answered.append(contact)
                 if answer.coordinator is not None and answer.coordinator.id != self._network.me:
@@ -188,7 +180,9 @@ class Election:
                         task.cancel()
 
         async with asyncio.TaskGroup() as group:
-            tasks = [group.create_task(ask_one(contact)) for contact in contacts]
+            while search.coordinator is None and (wave := contacts[len(tasks) : 4 * len(tasks) + FIRST_WAVE]):
+                tasks += [group.create_task(ask_one(contact)) for contact in wave]
+                await asyncio.wait(tasks, timeout=WAVE_SECONDS)
 
     async def ask(self, contact: Contact, ask: Ask) -> Answer:
         with closing(await self._network.open(contact)) as link:

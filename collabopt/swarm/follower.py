@@ -17,12 +17,14 @@ from collabopt.swarm.history import Cost, Entry, History, result_digest
 from collabopt.swarm.link import Link, PeerError
 from collabopt.swarm.network import PATIENCE, TICK
 from collabopt.swarm.replica import Contribution, Replica, Snapshot
+from collabopt.swarm.roll import RECENT_ROUNDS
 from collabopt.swarm.tasks import Signal
 
 log = logging.getLogger(__name__)
 
 MAX_AHEAD = 8
-MAX_OUTRUN_DOWNLOADS = 3
+MAX_OUTRUN_DOWNLOADS = MAX_OUTRUN_REPLAYS = 3
+FASTER = "Use a faster link, or ask for a larger target_batch_size or a smaller codec."
 OUTBOUND_HOLDER_SECONDS = 15.0
 """Peers that only dial out find a new coordinator by themselves, within this time."""
 
@@ -57,6 +59,8 @@ class Follower:
         self._ahead: dict[bytes, Entry] = {}
         self._download = Download(replica, open_link, env.offload)
         self._downloads = self._tries = 0
+        self._replays: list[int] = []
+        """The lengths of those that left us no nearer."""
         self._refreshing = self._founding = False
         self._changed = Signal()
 
@@ -125,7 +129,7 @@ class Follower:
 
     def _arrive(self) -> None:
         if self.standing != "idle" and not self._founding:
-            self._downloads = self._tries = 0
+            self._downloads, self._tries, self._replays = 0, 0, []
             self.replica.arrived(True)
 
     # Catching up
@@ -208,10 +212,17 @@ class Follower:
                         self.replica.waiting_for(f"the latest commits (at epoch {self.head.epoch})")
         assert isinstance(message, LogEnd)
         if self.head != began:
+            self._note_replayed(self.head.epoch - began.epoch)
             return "complete"
         if message.outcome == "complete" and self._is_behind():
             raise PeerError(donor.id, "has yet to receive the commit that we were told of")
         return message.outcome
+
+    def _note_replayed(self, commits: int) -> None:
+        if commits > RECENT_ROUNDS and all(commits >= earlier for earlier in self._replays):
+            self._replays.append(commits)
+            if len(self._replays) == MAX_OUTRUN_REPLAYS:
+                log.warning("Run %r commits faster than this link can fetch. %s", self._run_id, FASTER)
 
     async def _receive_entry(self, link: Link, logged: Logged) -> Entry:
         started, before, spec = now(), link.bytes_received, self.replica.spec
@@ -233,8 +244,7 @@ class Follower:
         elif self._downloads >= MAX_OUTRUN_DOWNLOADS:
             raise NetworkError(
                 f"This link is too slow for run {self._run_id!r}: {self._downloads} times, the swarm moved "
-                "on further during the download than its log of commits reaches.\n"
-                "Use a faster link, or ask for a larger target_batch_size or a smaller codec."
+                f"on further during the download than its log of commits reaches.\n{FASTER}"
             )
         self.replica.waiting_for("the run's state")
         snapshot = await self._download.run(donors)

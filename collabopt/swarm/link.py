@@ -82,7 +82,7 @@ class WireLink(Link):
         self.patience: float | None = None
         self.frames_this_tick = 0
         self._stream = stream
-        self._verdict: PeerError | None = None
+        self._verdict = "the connection closed", False
         stream.write(framing.preamble())  # at once, so that no heartbeat can come before it
 
     @property
@@ -143,10 +143,12 @@ class WireLink(Link):
             raise self._failure() from None
 
     def _failure(self) -> PeerError:
-        return self._verdict or PeerError(self.remote, "the connection closed")
+        # Made anew: an error that we kept would keep its traceback's frames, and a snapshot with them.
+        cause, silent = self._verdict
+        return PeerError(self.remote, cause, silent=silent)
 
     def give_up(self, cause: str, *, silent: bool) -> None:
-        self._verdict = PeerError(self.remote, cause, silent=silent)
+        self._verdict = cause, silent
         self.close()
 
     def close(self) -> None:

@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections.abc import Awaitable, Callable
 from contextlib import closing, suppress
+from math import inf
 
 from collabopt.errors import MismatchError, NetworkError
 from collabopt.protocol.contact import Contact
@@ -12,7 +13,7 @@ from collabopt.protocol.spec import RunSpec, explain_mismatch
 from collabopt.swarm.coordinator import Coordinator
 from collabopt.swarm.donor import Donor, bridge
 from collabopt.swarm.election import Allegiance, Election, Search
-from collabopt.swarm.environment import Environment
+from collabopt.swarm.environment import Environment, now
 from collabopt.swarm.follower import Follower
 from collabopt.swarm.link import Link, LocalLink, PeerError, short
 from collabopt.swarm.merging import Scout
@@ -27,6 +28,8 @@ log = logging.getLogger(__name__)
 
 ANNOUNCE_SECONDS = 15.0
 GOODBYE_SECONDS = 0.6
+WAKING_SECONDS = 15.0
+"""After a sleep, old connections are dead and the network may take this long to come back."""
 
 
 class Member:
@@ -49,7 +52,8 @@ class Member:
         self._session: Session | None = None
         self._roster: tuple[Contact, ...] = ()
         self._run_spec: RunSpec | None = None
-        self._just_woke = self._leaving = False
+        self._woke_at = -inf
+        self._leaving = False
         self._stop_listening: Callable[[], Awaitable[None]] | None = None
         self._changed = Signal()
         self.error: BaseException | None = None
@@ -137,7 +141,7 @@ class Member:
 
     def _on_waking(self) -> None:
         log.info("This process was stopped for a while, and checks with the swarm before it goes on")
-        self._just_woke = True
+        self._woke_at = now()
         if self._coordinator is not None:
             self._coordinator.resign()
 
@@ -174,17 +178,20 @@ class Member:
             await self._env.directory.announce(self._run_id, self._election.contact)
 
     async def _search(self, lost: PeerError | None) -> Search:
+        others = any(contact.addresses and contact.id != self._network.me for contact in self._roster)
         while True:
+            began = now()
+            waking = began < self._woke_at + WAKING_SECONDS
             # A hand-over must not wait for the DHT. The new coordinator looks there straight afterwards.
-            woke, self._just_woke = self._just_woke, False
             search = await self._election.search(
                 self._roster,
                 lost.peer if lost else None,
-                skip_lost=bool(lost and lost.silent) and not woke,
-                thorough=woke or not self._roster,
+                skip_lost=bool(lost and lost.silent) and not waking,
+                thorough=waking or not self._roster,
             )
-            # If we slept meanwhile, it was we who were silent.
-            if search.coordinator is not None or not (self._just_woke or self._network.overslept()):
+            # After a sleep, the silence may well be our own.
+            slept = self._woke_at > began or self._network.overslept()
+            if search.coordinator is not None or not (slept or (waking and others and not search.answered)):
                 break
             await asyncio.sleep(TICK)
         if search.coordinator is None and search.other_version and not self._roster:

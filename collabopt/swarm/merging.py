@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Iterable
+from contextlib import suppress
 from itertools import count
 
 from collabopt.protocol.contact import Contact
@@ -38,6 +39,7 @@ class Scout:
         self._warned: set[str] = set()
         tasks.spawn(self._scan_directory())
         tasks.spawn(self._scan_lost())
+        tasks.spawn(self._check_own_port())
 
     async def _scan_directory(self) -> None:
         began = now()
@@ -60,6 +62,22 @@ class Scout:
             memory = LOST_EAGER_SECONDS if turn % 32 else LOST_MEMORY_SECONDS
             self._ask_all(peer for peer, since in self._election.lost.values() if now() - since < memory)
 
+    async def _check_own_port(self) -> None:
+        """Members whom we dialled first reach us even if our port is closed. Newcomers would not."""
+        while True:
+            await asyncio.sleep(LOST_SCAN_SECONDS)
+            if (member := self._coordinator.dialable_member()) is None:
+                continue
+            with suppress(PeerError):
+                answer = await self._election.ask(member, self._question())
+                if not (answer.asker_dialable and self._election.contact.addresses):
+                    self._election.note_dialable(False, UNDIALABLE_SECONDS)
+                    self._coordinator.resign()
+                return
+
+    def _question(self) -> Ask:
+        return Ask(contact=self._election.contact, seniority=NEWCOMER, lost=None, leading=True)
+
     def _ask_all(self, contacts: Iterable[Contact]) -> None:
         skip = {self._network.me, *self._coordinator.members, *self._asking}
         for contact in contacts:
@@ -68,9 +86,8 @@ class Scout:
                 self._tasks.spawn(self._ask(contact))
 
     async def _ask(self, contact: Contact) -> None:
-        ask = Ask(contact=self._election.contact, seniority=NEWCOMER, lost=None, leading=True)
         try:
-            self._consider(await self._election.ask(contact, ask))
+            self._consider(await self._election.ask(contact, self._question()))
         except PeerError as error:
             log.debug("No answer from %s", error)
         finally:

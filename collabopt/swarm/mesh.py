@@ -69,6 +69,10 @@ class Mesh:
         self._plan_id: bytes | None = None
 
     async def outlet(self, reducer: Contact) -> tuple[Link, Window]:
+        """Set the link `idle` when its part is over."""
+        # A cancelled attempt takes a few turns of the loop to end, and may begin a part after `reset`.
+        if reducer.id in self._outlets and not (abandoned := self._outlets[reducer.id][0]).idle:
+            self._close(abandoned)
         if reducer.id not in self._outlets:
             self._outlets[reducer.id] = await self._network.open(reducer), Window()
         return self._outlets[reducer.id]

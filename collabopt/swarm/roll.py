@@ -5,11 +5,12 @@ from dataclasses import dataclass, field
 
 from collabopt.protocol.contact import Contact
 from collabopt.protocol.messages import Audit, Join, Progress, Tally
-from collabopt.protocol.records import Head, best_history
+from collabopt.protocol.records import Head, Plan, best_history
 from collabopt.swarm.link import Link
 
-RECENT_SECONDS = 2.0
-BENCH_SECONDS = 5.0
+RECENT_ROUNDS, RECENT_SECONDS = 3, 2.0
+"""A member that is no further behind than either is nearly there."""
+BENCH_SECONDS, LONGEST_BENCH_SECONDS = 5.0, 600.0
 NO_SHARE_SECONDS = 60.0
 AUDIT_PATIENCE_ROUNDS = 8
 
@@ -25,6 +26,8 @@ class Attendee:
     told_head: Head | str | None = "nothing"
     told_tally: Tally | None = None
     strikes: int = 0
+    offences: int = 0
+    """How often it has been benched since it last contributed."""
     benched_until: float = 0.0
     unreachable_by: dict[str, float] = field(default_factory=dict)
 
@@ -54,6 +57,11 @@ class Attendee:
     def stands(self, *standings: str) -> bool:
         return self.progress is not None and self.progress.standing in standings
 
+    def bench(self, at: float) -> None:
+        """A first offence costs one round. Each further one costs twice as long as the last."""
+        self.benched_until = at + min(BENCH_SECONDS * 2 ** min(self.offences, 10), LONGEST_BENCH_SECONDS)
+        self.offences += 1
+
     def revise(self, **fields: object) -> None:
         """Note what the member is bound to report next, so that nothing waits for the report."""
         if self.progress is not None:
@@ -66,8 +74,8 @@ class Roll:
     def __init__(self) -> None:
         self.attendees: dict[str, Attendee] = {}
         self._audited: Head | None = None
-        self._recent: dict[bytes, float] = {}
-        """The ids of the last few heads, and when each was passed."""
+        self._recent: dict[Head, float] = {}
+        """The last few heads, and when each was passed."""
 
     def best_head(self) -> Head | None:
         return best_history(member.head for member in self.attendees.values() if member.head is not None)
@@ -84,7 +92,7 @@ class Roll:
         return [
             member
             for member in self.attendees.values()
-            if (own := member.head) is not None and (own == head or own.id in self._recent)
+            if (own := member.head) is not None and (own == head or own in self._recent)
             if member.benched_until <= at and not member.stands("idle")
         ]
 
@@ -107,7 +115,7 @@ class Roll:
         at once.
         """
         if bad_input:
-            culprit.benched_until = at + BENCH_SECONDS
+            culprit.bench(at)
             return
         coordinator = next(iter(self.attendees.values()))
         for member, other in ((reporter, culprit), (culprit, reporter)):
@@ -116,13 +124,20 @@ class Roll:
                 member.unreachable_by = {k: v for k, v in member.unreachable_by.items() if v > at}
                 member.unreachable_by[other.id] = at + NO_SHARE_SECONDS
             if member.strikes >= 4 and member is not coordinator:
-                member.benched_until = at + BENCH_SECONDS
+                member.bench(at)
 
-    def committed(self, parent: Head, at: float) -> None:
-        self._recent = {key: passed for key, passed in self._recent.items() if passed > at - RECENT_SECONDS}
-        self._recent[parent.id] = at
+    def committed(self, plan: Plan, at: float) -> None:
+        self._recent[plan.parent] = at
+        for head, passed in list(self._recent.items())[:-RECENT_ROUNDS]:
+            if passed < at - RECENT_SECONDS:
+                del self._recent[head]
+        contributors = {seat.contact.id for seat in plan.seats if seat.samples}
         for member in self.attendees.values():
-            member.strikes, member.benched_until = 0, 0.0
+            member.strikes = 0
+            if member.id in contributors:
+                member.offences = 0
+            if member.offences < 2:
+                member.benched_until = 0.0
 
     def drifted(self, head: Head) -> tuple[list[Attendee], list[Attendee]]:
         """Once for each audit: the members whose state differs from the commonest, and those who hold it."""

@@ -18,7 +18,7 @@ from collabopt.swarm import planner
 from collabopt.swarm.environment import now
 from collabopt.swarm.link import short
 from collabopt.swarm.network import PATIENCE
-from collabopt.swarm.roll import BENCH_SECONDS, Attendee, Roll
+from collabopt.swarm.roll import Attendee, Roll
 
 MAX_GRACE = 600.0
 
@@ -194,7 +194,7 @@ class Rounds:
             # Either a listener lies or a reducer does, so trust neither in the next attempt.
             for member in listeners:
                 if digest is None or attempt.done[member].digest != digest:
-                    member.benched_until = now() + BENCH_SECONDS
+                    member.bench(now())
             self.abort("members received different results")
             return False
         self._attempt, self._failures, self._collecting_since = None, 0, now()
@@ -202,14 +202,16 @@ class Rounds:
         for member in attempt.members:
             member.link.send(commit)
             member.commits_sent += 1
-            if member in attempt.ready:
+        for member in listeners:
+            # Waiting for its report would keep a far member out of every call.
+            if member.head == plan.parent:
                 member.revise(head=head, samples=0, due=False)
                 member.told_head = head
         seated = {seat.contact.id for seat in plan.seats}
         self._speeds.record(
             {m.id: {k: v for k, v in done.rates.items() if k in seated} for m, done in attempt.done.items()}
         )
-        self._roll.committed(plan.parent, now())
+        self._roll.committed(plan, now())
         return True
 
 

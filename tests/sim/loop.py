@@ -19,7 +19,6 @@ class Timeline:
     def __init__(self):
         self.now = 0.0
         self.running = None
-        self.runnable = deque()
         self._events, self._order = [], count()
         self._violation = None
 
@@ -41,8 +40,6 @@ class Timeline:
     def run(self, seconds):
         end, events = self.now + seconds, self._events
         while True:
-            while self.runnable:
-                self.runnable.popleft().work()
             if self._violation is not None:
                 raise self._violation
             if not events or events[0][0] > end:
@@ -77,10 +74,11 @@ class _Task(asyncio.Task):
 class Loop(asyncio.AbstractEventLoop):
     """Computing takes no virtual time. What it really takes adds up in `cpu_seconds`, if `metered`."""
 
-    def __init__(self, timeline, name, origin):
+    def __init__(self, timeline, name, origin, lag):
+        """It wakes `lag()` seconds late, as on a busy machine, and then finds several things to do at once."""
         self.name, self.tasks = name, {}
         self.metered, self.cpu_seconds = False, 0.0
-        self._timeline, self._origin = timeline, origin
+        self._timeline, self._origin, self._lag = timeline, origin, lag
         self._ready, self._overdue = deque(), []
         self._numbers = count()
         self._queued = self._ended = self.frozen = False
@@ -133,9 +131,9 @@ class Loop(asyncio.AbstractEventLoop):
 
     def _enqueue(self, handle):
         self._ready.append(handle)
-        if not self._queued:
+        if not self._queued and not self._ended:
             self._queued = True
-            self._timeline.runnable.append(self)
+            self._timeline.call_later(self._lag(), self.work)
 
     def work(self):
         began, ready = self.metered and thread_time(), self._ready

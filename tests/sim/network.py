@@ -12,7 +12,7 @@ from itertools import count
 from collabopt.errors import ConfigError
 from collabopt.protocol.contact import Contact
 
-SEGMENT = 32 << 10
+SEGMENT_SECONDS, LARGEST_SEGMENT = 0.02, 32 << 10
 WINDOW = 512 << 10
 RETRANSMIT_SECONDS = 0.2
 DIAL_TRIES = 4
@@ -124,6 +124,10 @@ class _End:
         self._busy, self._last_arrival = False, 0.0
         host.ends.setdefault(remote.id, []).append(self)
 
+    @property
+    def segment(self):
+        return min(max(int(SEGMENT_SECONDS * min(self.host.up, self.remote.down)), 512), LARGEST_SEGMENT)
+
     async def open(self, protocol):
         stream = Stream(self)
         self.send(0, self.far._accept, stream, protocol)
@@ -151,12 +155,12 @@ class _End:
                 self._pump()
 
     def _pump(self):
-        """One full segment at a time, so that the connections of a host share its link evenly."""
+        """One segment at a time, so that the connections of a host share its link evenly."""
         self._busy = False
         while self._queued and not self._busy:
             packet = self._queued.popleft()
             sent = self._launch(*packet)
-            if packet[0] == SEGMENT:
+            if packet[0] >= self.segment // 2:
                 self._busy = True
                 self._clock.call_at(sent, self._pump)
 
@@ -227,10 +231,10 @@ class Stream:
             self.host.internet.tap(self, parts)
 
     def transmit(self, parts):
-        data = b"".join(parts)
+        data, segment = b"".join(parts), self._connection.segment
         self._written += len(data)
-        for start in range(0, len(data), SEGMENT):
-            piece = data[start : start + SEGMENT]
+        for start in range(0, len(data), segment):
+            piece = data[start : start + segment]
             self._connection.send(len(piece), self.far._receive, piece)
 
     async def drain(self):

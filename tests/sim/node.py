@@ -13,11 +13,13 @@ from tests.sim.recipe import RUN_ID
 
 
 class Node:
-    def __init__(self, world, name, *, assists=False, batch=4, batch_seconds=0.5, skew=0.0, **link):
-        """`link` is for the `Host`. `skew` is how far the wall clock is off."""
+    def __init__(self, world, name, *, assists=False, batch=4, batch_seconds=0.5, skew=0.0, lag=0.0, **link):
+        """`link` is for the `Host`. `skew` is how far the wall clock is off, and `lag` how late the loop may wake."""
         self.name, self.batch, self.batch_seconds, self.skew = name, batch, batch_seconds, skew
         self._world, self._random = world, Random(world.random.getrandbits(64))
-        self.loop = Loop(world.timeline, name, origin=-self._random.randrange(10_000))
+        self.loop = Loop(
+            world.timeline, name, -self._random.randrange(10_000), lambda: lag * self._random.random()
+        )
         self.host = Host(world.internet, name, **link)
         self.options = {"assists": assists, "batch": batch, "batch_seconds": batch_seconds, **link}
         self.model = self.engine = self.member = self.error = None
@@ -92,7 +94,7 @@ class Node:
             self._running.cancel()
             if self.member is not None:
                 await self.member.stop()
-            await asyncio.sleep(0.1)
+            await asyncio.sleep(0.2)
             if self.member is not None and (len(self.loop.tasks) > 1 or self.host.streams):
                 self._world.timeline.fail(
                     f"{self.name} leaves behind {[*self.loop.tasks, *self.host.streams]}"

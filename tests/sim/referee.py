@@ -91,8 +91,8 @@ class Referee:
                 self._fail(f"{node} took a commit that does not follow its own last")
             if node.alive or entry.head.id not in self.commits:
                 self._note_commit(node, entry)
-            if entry.cost.coordinator is None:
-                books.excuse_losses()  # with overlap, the next round's may have joined this one's
+            if contribution is None or entry.cost.coordinator is None:
+                books.excuse_losses()  # it missed the round, and with overlap the next is on the same weights
             return commit(entry, contribution)
 
         def on_load(snapshot):

@@ -7,7 +7,8 @@ from tests.sim.recipe import Recipe
 from tests.sim.world import World
 
 STORM_SECONDS = 7.0
-RECOVERY_SECONDS = 90.0
+RECOVERY_SECONDS = 35.0
+"""Too short for a stall that only a minute's patience would end."""
 RECOVERY_PHASES = ("ask", "answer", "join", "roster", "sync", "pin", "manifest", "want", "fetch", "logged")
 ROUND_PHASES = ("call", "ready", "start", "part", "data", "data", "done", "commit", "commit", "commit")
 # No split history may come of these.
@@ -75,6 +76,7 @@ class Storm:
             "delay": choice([0.001, 0.01, 0.01, 0.06]),
             "up": choice([5e4, 1e6, 1e7]),
             "jitter": choice([0.1, 2.0]),
+            "lag": choice([0, 0.005, 0.05]),
             "skew": choice([0, 0, 60, -3600]),
         }
         self.world.add(**options | given)

@@ -12,7 +12,7 @@ from collections import Counter
 from contextlib import ExitStack
 from dataclasses import dataclass
 from hashlib import sha256
-from itertools import count, product
+from itertools import count, pairwise, product
 from random import Random
 from typing import NamedTuple
 from unittest.mock import patch
@@ -35,7 +35,7 @@ LIMITS = {
     "snapshot_chunk": ["swarm.replica.SNAPSHOT_CHUNK", "swarm.download.SNAPSHOT_CHUNK"],
     "one_donor_values": ["swarm.download.ONE_DONOR_VALUES"],
     "spare_bytes": ["swarm.history.SPARE_BYTES"],
-    "catch_up_bytes": ["swarm.history.CATCH_UP_BYTES"],
+    "catch_up": ["swarm.history.CATCH_UP_BYTES", "swarm.history.CATCH_UP_COMMITS"],
     "backlog_bytes": ["optim.engine.mailbox.BACKLOG_BYTES"],
     "audit_epochs": ["optim.engine.core.SMALL_AUDIT_EPOCHS"],
 }
@@ -132,6 +132,11 @@ class World(logging.Handler):
             if frame.name == name and frame.at >= since
             if (by is None or frame.sender == by.name) and (to is None or frame.receiver == to.name)
         ]
+
+    def longest_pause(self, since):
+        """Between two commits, or between the last and now."""
+        times = [since, *(commit.at for commit in self.commits if commit.at > since), self.now]
+        return max(later - earlier for earlier, later in pairwise(times))
 
     def warned(self, words):
         """The names of the peers that have."""
