@@ -29,18 +29,18 @@ def arguments(folder: Path, module: str, *words: object) -> list[str]:
 def main(folder: Path, module: str) -> NoReturn:
     ended = threading.Event()
 
-    def leave(status: int) -> NoReturn:
+    def leave() -> NoReturn:
         # A demo that was killed cannot remove its folder, so its processes do.
         if ended.wait(0.1):
             shutil.rmtree(folder, ignore_errors=True)
-        os._exit(status)
+        os._exit(1)  # No module here ends by itself unless it has failed.
 
     def follow_the_demo() -> None:
         wait_at(folder, THE_END)
         ended.set()
         signal.pthread_kill(main_thread, signal.SIGTERM)
         time.sleep(GRACE_SECONDS)
-        leave(1)
+        leave()
 
     main_thread = threading.get_ident()
     signal.signal(signal.SIGTERM, _stop)
@@ -52,8 +52,8 @@ def main(folder: Path, module: str) -> NoReturn:
         with suppress(OSError):
             traceback.print_exc()
             report(Failed(cause=_explain(error)[:_MAX_CAUSE]))
-        leave(1)
-    leave(0)
+    finally:
+        leave()
 
 
 def _stop(*_: object) -> NoReturn:

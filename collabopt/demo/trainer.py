@@ -3,6 +3,7 @@
 import copy
 import os
 import sys
+import threading
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -16,7 +17,7 @@ from torch.nn.parallel import DistributedDataParallel
 import collabopt
 from collabopt.demo.cast import FOUNDER, LATECOMER, RANKS, SETTINGS_FILE, TEXT_FILE
 from collabopt.demo.events import Finished, Joined, Round, Scored, report
-from collabopt.demo.gates import EVERYONE_IN, NETWORK, THE_END, wait_at
+from collabopt.demo.gates import EVERYONE_IN, NETWORK, wait_at
 from collabopt.demo.settings import DemoSettings
 from collabopt.optim.state.tree import digest_tree
 from collabopt.tasks.corpus import Corpus, next_byte_loss
@@ -74,7 +75,8 @@ def train(folder: Path, name: str) -> None:
         if name == FOUNDER:
             report(score(model, opt, corpus, settings))
         report(last_state(model, opt, rank))
-        wait_at(folder, THE_END)  # The others may still need this peer's part of the last round.
+        # Until the demo ends this process: the others may still need its part of the last round.
+        threading.Event().wait()
 
 
 def join(
