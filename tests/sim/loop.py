@@ -75,7 +75,7 @@ class Loop(asyncio.AbstractEventLoop):
     """Computing takes no virtual time. What it really takes adds up in `cpu_seconds`, if `metered`."""
 
     def __init__(self, timeline, name, origin, lag):
-        """It wakes `lag()` seconds late, as on a busy machine, and then finds several things to do at once."""
+        """It wakes `lag()` seconds late, as on a busy machine, and may find several things to do."""
         self.name, self.tasks = name, {}
         self.metered, self.cpu_seconds = False, 0.0
         self._timeline, self._origin, self._lag = timeline, origin, lag

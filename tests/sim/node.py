@@ -14,7 +14,7 @@ from tests.sim.recipe import RUN_ID
 
 class Node:
     def __init__(self, world, name, *, assists=False, batch=4, batch_seconds=0.5, skew=0.0, lag=0.0, **link):
-        """`link` is for the `Host`. `skew` is how far the wall clock is off, and `lag` how late the loop may wake."""
+        """`link` is for the `Host`. The wall clock is off by `skew`; the loop wakes up to `lag` late."""
         self.name, self.batch, self.batch_seconds, self.skew = name, batch, batch_seconds, skew
         self._world, self._random = world, Random(world.random.getrandbits(64))
         self.loop = Loop(

@@ -173,14 +173,22 @@ def test_a_second_process_with_a_live_peers_key_is_refused():
         world.train()
 
 
-@pytest.mark.parametrize("seed", range(4))
-def test_a_link_that_opens_just_as_its_attempt_is_dropped_does_not_stall_the_next(seed):
-    with World(seed, Recipe(target=12), chunk=128) as world:
-        _, clumsy, _ = world.start(3, lag=0.03)
-        for _ in range(4):
-            fault = world.instead_of(clumsy, "part", lambda stream, parts: stream.close(), times=2)
-            world.train(within=10)
-            assert fault.fired
+def test_a_link_that_opens_just_as_its_attempt_is_dropped_does_not_stall_the_next():
+    with World(chunk=128) as world:
+        coordinator, far, bystander = world.start(3)
+        far.host.delay, newcomer = 0.2, world.add()
+
+        def once_it_dials(stream, parts):
+            stream.transmit(parts)
+            if stream.remote == newcomer.name and bystander.alive:
+                # It wakes to find the abort, and behind that the far reducer's greeting.
+                world.timeline.call_later(0.7, world.freeze, newcomer, 1)
+                world.timeline.call_later(0.7, world.kill, bystander)
+
+        world.instead_of(coordinator, "start", once_it_dials, times=inf)
+        world.until(lambda: not bystander.alive)
+        world.train(within=10)
+        assert world.sent("abort", to=newcomer)
 
 
 def test_an_error_in_a_callback_of_the_loop_reaches_the_trainer():
