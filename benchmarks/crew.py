@@ -142,6 +142,7 @@ class Crew:
 
     def start(self, kind, *arguments, count, delay=0.0, **options):
         """Start `count` peers and join them into one run, over links whose rates are not limited yet."""
+        print(f"  {count} peers: {kind.__name__} {options}", file=sys.stderr, flush=True)
         first, *others = [self.add(kind, *arguments, delay=delay) for _ in range(count)]
         [self._addresses] = self.call("connect", [], on=[first])
         self.call("connect", self._addresses, on=others)

@@ -38,7 +38,7 @@ SETTINGS = {
 
 
 def _every_step(steps, seeds):
-    """Averaging fp32 gradients equals plain PyTorch on all the peers' batches, which costs far less to run."""
+    """Averaging fp32 gradients equals plain PyTorch on all the peers' batches, which is far cheaper."""
     bytes_a_round = train(PARTS, **lockstep(PEERS))["bytes"] / PARTS
     with Crew() as crew:
         for seed in range(seeds):

@@ -36,10 +36,16 @@ def _training(system, count=PEERS, **options):
 
 
 def _await_mid_round(crew, worker):
-    """Return when the worker has sent about a third of a round's bytes."""
+    """Return when the worker has sent a third of a round's bytes, too quickly for that to be chatter."""
     crew.await_commits(1)
-    goal = worker.host.traffic()[0] + 4 * PARAMETERS // 2
-    crew.until(lambda: worker.host.traffic()[0] >= goal, "a round to be under way", period=0.005)
+    readings = []
+
+    def under_way():
+        now, (sent, _) = time.monotonic(), worker.host.traffic()
+        readings.append((now, sent))
+        return sent - next(count for at, count in readings if at > now - 0.3) >= 2 * PARAMETERS
+
+    crew.until(under_way, "a round to be under way", period=0.005)
 
 
 def _since(worker, moment):
