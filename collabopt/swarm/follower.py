@@ -203,7 +203,9 @@ class Follower:
         with closing(await self._open(donor)) as link:
             link.send(Fetch(after=began))
             while isinstance(message := await link.receive(Logged, LogEnd, patience=PATIENCE), Logged):
-                if self.standing == "idle" or (message.plan.parent != self.head and self.head != began):
+                if self.standing == "idle" or message.plan.parent != self.head:
+                    if self.standing != "idle" and self.head == began:
+                        raise PeerError(donor.id, "sent commits that do not follow ours", bad_input=True)
                     return "complete"  # we hold this one already, from a round that we listened to
                 entry = await self._receive_entry(link, message)
                 if entry.plan.parent == self.head:
