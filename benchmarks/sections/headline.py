@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from benchmarks.crew import PATIENCE, Crew
 from benchmarks.figures import Target, at_least, seconds, table
+from benchmarks.sections.diloco import LIGHT_MOMENTUM
 from benchmarks.systems.hivemind import Hivemind
 from benchmarks.systems.ours import Ours
 from benchmarks.workloads import Text
@@ -21,13 +22,12 @@ class Setting(NamedTuple):
     options: dict
 
 
+DILOCO = {"method": "DiLoCo", "sync_every": 10, "outer_optimizer": LIGHT_MOMENTUM}
 HIVEMIND = {"peers": PEERS, "codec": "fp16"}
 LOCAL_UPDATES = {"use_local_updates": True, "average_state_every": 1}
 SETTINGS = {
     "collabopt, gradients as `int4`": Setting(Ours, True, 8, {"codec": "int4", "target_batch_size": 32}),
-    "collabopt, DiLoCo with `int4`": Setting(
-        Ours, False, 8, {"method": "DiLoCo", "codec": "int4", "sync_every": 10}
-    ),
+    "collabopt, DiLoCo with `int4`": Setting(Ours, False, 8, {**DILOCO, "codec": "int4"}),
     "hivemind, gradients as fp16": Setting(Hivemind, True, 16, {**HIVEMIND, "target_batch_size": 64}),
     "hivemind, local updates, weights as fp16": Setting(
         Hivemind, False, 8, {**HIVEMIND, **LOCAL_UPDATES, "target_batch_size": 128}

@@ -129,4 +129,4 @@ def plot(result, axes):
     axes.set_yticks(range(len(result)), [label.replace(", ", "\n", 1) for label in result])
     axes.invert_yaxis()
     axes.set(title="One round of four peers", xlabel="seconds")
-    axes.legend()
+    axes.legend(loc="upper center", bbox_to_anchor=(0.4, -0.15), ncols=4, frameon=False, markerscale=0.4)
