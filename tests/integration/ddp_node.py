@@ -48,6 +48,7 @@ class Node:
         """Called on all ranks. False on those that are left out."""
         self._members = members or list(range(dist.get_world_size()))
         self.group = dist.new_group(self._members, timeout=timedelta(seconds=PATIENCE))
+        dist.barrier()  # or a rank with nothing to do may close a group that another is still connecting to
         self.leader, self.size = leader, len(self._members)
         self.rank = dist.get_rank(self.group)
         self.leads = self.rank == leader
