@@ -21,8 +21,7 @@ class Block(nn.Module):
         query, key, value = projected.unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
         attended = nn.functional.scaled_dot_product_attention(query, key, value, attn_mask=bias)
         hidden = hidden + self.attention_out(attended.transpose(1, 2).flatten(2))
-        change: Tensor = self.mlp_out(self.mlp_in(self.mlp_norm(hidden)).relu())
-        return hidden + change
+        return torch.add(hidden, self.mlp_out(self.mlp_in(self.mlp_norm(hidden)).relu()))
 
 
 class ByteTransformer(nn.Module):
