@@ -1,9 +1,10 @@
 """The interface that every optimizer of a swarm has."""
 
-import logging
 import operator
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from copy import deepcopy
 from typing import Any
 
 import torch
@@ -11,13 +12,12 @@ import torch
 from collabopt.errors import ConfigError
 from collabopt.optim import checkpoint
 from collabopt.optim.engine.core import Engine
+from collabopt.optim.gradients import OldGradients
 from collabopt.optim.membership import Membership
 from collabopt.optim.report import RoundReport
 from collabopt.optim.settings import RunSettings
 from collabopt.optim.wrapper import OptimizerWrapper
 from collabopt.peer import Peer
-
-log = logging.getLogger(__name__)
 
 MAX_BATCH = 1 << 31
 
@@ -31,6 +31,20 @@ def check_parts(optimizer: object, peer: object) -> None:
     check_optimizer(optimizer)
     if not isinstance(peer, Peer):
         raise ConfigError(f"peer is a {type(peer).__name__}. Pass a collabopt.Peer(initial_peers=[...]).")
+
+
+@contextmanager
+def undone_on_failure(optimizer: torch.optim.Optimizer) -> Iterator[None]:
+    """Building a scheduler changes the rates, and a second try must not start from those."""
+    groups = optimizer.param_groups if isinstance(optimizer, torch.optim.Optimizer) else []
+    saved = [{key: v if key == "params" else deepcopy(v) for key, v in group.items()} for group in groups]
+    try:
+        yield
+    except BaseException:
+        for group, before in zip(groups, saved, strict=True):
+            group.clear()
+            group.update(before)
+        raise
 
 
 def batch_size_of(given: Any, default: int | None) -> int:
@@ -59,6 +73,7 @@ class SwarmOptimizer(OptimizerWrapper):
         super().__init__(optimizer)
         self._engine, self._settings = engine, settings
         self._peer: Peer | None = peer
+        self._before_load = OldGradients()
         self._membership = Membership(
             peer._connect(), settings.run_id, engine, may_found=not settings.join_only
         )
@@ -104,12 +119,10 @@ class SwarmOptimizer(OptimizerWrapper):
 
     def _step(self, samples: int | None) -> None:
         """With `None`, drop the batch and undo what it did to the buffers."""
-        if self._engine.torn:
-            if self.load_state_from_peers():
-                samples = None
-            else:
-                log.warning("An update was cut short, and no other peer holds the state. Going on as it is.")
-            self._engine.torn = False
+        if self._engine.place.torn and not self.load_state_from_peers():
+            self.load_state_dict(self.state_dict())
+        if self._before_load.are_still_there():
+            samples = None
         self._membership.drive(self._engine.step(samples))
 
     def load_state_from_peers(self) -> bool:
@@ -118,6 +131,7 @@ class SwarmOptimizer(OptimizerWrapper):
         if not self._membership.refresh():
             return False
         self._membership.drive(self._engine.join())
+        self._before_load.note(self.param_groups)
         return True
 
     def state_dict(self) -> dict[str, Any]:
@@ -132,6 +146,7 @@ class SwarmOptimizer(OptimizerWrapper):
         self._engine.apply_due(everything=True)
         if self._engine.place.applied == snapshot.head:
             checkpoint.restore_own(state_dict, self._engine)
+        self._before_load.note(self.param_groups)
 
     def is_alive(self) -> bool:
         """Whether this peer is still a member of the run."""

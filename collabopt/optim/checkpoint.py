@@ -1,5 +1,6 @@
 """`state_dict` and its format: the state that a download carries, its place in history, and our own part."""
 
+import logging
 from typing import Any
 
 from pydantic import ValidationError
@@ -11,6 +12,8 @@ from collabopt.optim.state.tree import Tree, digest_tree, host_copy, map_tensors
 from collabopt.protocol.records import Head, digest_of
 from collabopt.swarm.replica import Snapshot
 
+log = logging.getLogger(__name__)
+
 FORMAT = 1
 _KEYS = ("format", "epoch", "commit", "samples", "digest", "run", "memory", "own")
 
@@ -19,16 +22,30 @@ def save(engine: Engine) -> dict[str, Any]:
     """Host copies, of plain types that `torch.load(weights_only=True)` accepts."""
     with engine.state.lock:
         head, run = engine.place.applied, map_tensors(engine.state.export(), host_copy)
+        digest = digest_tree(run)
+        if engine.place.torn:
+            log.warning("The last update was cut short, so this state may hold only part of it.")
+            # One sample fewer, so that the whole commit wins wherever the two meet.
+            head = Head(epoch=head.epoch, id=digest_of([head.id, digest]), samples=max(head.samples - 1, 0))
         return {
             "format": FORMAT,
             "epoch": head.epoch,
             "commit": head.id.hex(),
             "samples": head.samples,
-            "digest": digest_tree(run).hex(),
+            "digest": digest.hex(),
             "run": run,
-            "memory": map_tensors([exchange.memory for exchange in engine.method.exchanges], host_copy),
+            "memory": map_tensors(_applied_memory(engine), host_copy),
             "own": map_tensors(engine.method.export_own(), host_copy),
         }
+
+
+def _applied_memory(engine: Engine) -> Tree:
+    """Error feedback moves on at a commit, which may be before the weights do."""
+    with engine.place.lock:
+        memory = [exchange.memory for exchange in engine.method.exchanges]
+        for epoch, earlier in reversed(engine.place.memory_at.items()):
+            memory[epoch % len(memory)] = earlier
+    return memory
 
 
 def snapshot_of(saved: Any, engine: Engine) -> Snapshot:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from collabopt.codecs import Codec, PowerSGD
-from collabopt.optim.base import SwarmOptimizer, check_parts
+from collabopt.optim.base import SwarmOptimizer, check_parts, undone_on_failure
 from collabopt.optim.engine.core import Engine, first_head
 from collabopt.optim.engine.pace import Pace
 from collabopt.optim.engine.place import Place
@@ -80,9 +80,9 @@ class CollaborativeOptimizer(SwarmOptimizer):
             join_only=join_only,
             **unknown,
         )
-        super().__init__(
-            optimizer, collaborative_engine(model, optimizer, scheduler, settings), peer, settings
-        )
+        with undone_on_failure(optimizer):
+            engine = collaborative_engine(model, optimizer, scheduler, settings)
+            super().__init__(optimizer, engine, peer, settings)
 
 
 def collaborative_engine(

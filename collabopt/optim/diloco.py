@@ -9,7 +9,7 @@ import torch
 
 from collabopt.codecs import Codec, PowerSGD
 from collabopt.errors import ConfigError
-from collabopt.optim.base import SwarmOptimizer, check_parts
+from collabopt.optim.base import SwarmOptimizer, check_parts, undone_on_failure
 from collabopt.optim.engine.core import Engine, first_head
 from collabopt.optim.engine.pace import Pace
 from collabopt.optim.engine.place import Place
@@ -88,8 +88,9 @@ class DiLoCo(SwarmOptimizer):
             join_only=join_only,
             **unknown,
         )
-        engine = diloco_engine(model, optimizer, scheduler, settings, outer_optimizer=outer_optimizer)
-        super().__init__(optimizer, engine, peer, settings)
+        with undone_on_failure(optimizer):
+            engine = diloco_engine(model, optimizer, scheduler, settings, outer_optimizer=outer_optimizer)
+            super().__init__(optimizer, engine, peer, settings)
 
 
 def diloco_engine(

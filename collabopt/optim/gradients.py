@@ -2,7 +2,9 @@
 
 import logging
 import math
+import weakref
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 
@@ -41,6 +43,21 @@ def clip_factor(gradients: Iterable[torch.Tensor], max_norm: float) -> float:
         norms += [torch.linalg.vector_norm(piece, dtype=dtype) for piece in pieces]
     total = math.hypot(*torch.stack([norm.to(norms[0].device) for norm in norms]).tolist()) if norms else 0.0
     return min(max_norm / (total + 1e-6), 1.0)
+
+
+class OldGradients:
+    """Tells whether `.grad` still holds a batch that was computed before a load."""
+
+    def __init__(self) -> None:
+        self._seen: list[tuple[torch.Tensor, weakref.ref[torch.Tensor], int]] = []
+
+    def note(self, groups: Iterable[dict[str, Any]]) -> None:
+        held = [p for group in groups for p in group["params"] if p.grad is not None and p.grad.any()]
+        self._seen = [(p, weakref.ref(p.grad), p.grad._version) for p in held]
+
+    def are_still_there(self) -> bool:
+        seen, self._seen = self._seen, []
+        return any((old := ref()) is not None and p.grad is old and old._version == at for p, ref, at in seen)
 
 
 class DropCounter:

@@ -10,7 +10,7 @@ from concurrent.futures import wait
 from contextlib import closing, contextmanager, suppress
 from contextvars import ContextVar
 
-from collabopt.errors import NetworkError
+from collabopt.errors import ConfigError, NetworkError
 from collabopt.optim.engine.core import Engine
 from collabopt.optim.engine.method import Waits
 from collabopt.peer import Connection
@@ -22,6 +22,7 @@ log = logging.getLogger(__name__)
 
 INTERRUPT_CHECK = 0.2
 """A wait on a lock misses an interrupt that was delivered to another thread, or only simulated."""
+LEAVING_SECONDS = 5.0
 FIRST_WORD_SECONDS, NEXT_WORD_SECONDS = 2.0, 30.0
 
 _while_waiting: ContextVar[Callable[[], object]] = ContextVar("while_waiting", default=lambda: None)
@@ -42,7 +43,7 @@ class Membership:
         self._connection, self._run_id, self._engine = connection, run_id, engine
         self._pid = os.getpid()
         self._member: Member | None = None
-        self._may_found = may_found
+        self._may_found, self._left = may_found, False
         self._unregister: Callable[[], None] = lambda: None
         self._network_thread: threading.Thread | None = None
 
@@ -54,7 +55,13 @@ class Membership:
         env = Environment(self._connection.transport, self._connection.directory)
         self._network_thread = threading.current_thread()
         self._member = Member(self._run_id, self._engine.mailbox, env, may_found=self._may_found)
-        await self._member.start()
+        try:
+            await self._member.start()
+        except ConfigError:
+            raise ConfigError(
+                f"This peer is in run {self._run_id!r} already, through another optimizer. "
+                "Call shutdown() on that one first, or make another Peer."
+            ) from None
 
     async def _lose_peer(self) -> None:
         gone = "This optimizer's peer has been shut down. Make a new Peer, and a new optimizer on it."
@@ -64,6 +71,7 @@ class Membership:
     async def _leave(self) -> None:
         if self._member is not None:
             await self._member.stop()
+        self._left = True
         self._unregister()
 
     def stop(self) -> None:
@@ -71,11 +79,17 @@ class Membership:
         if os.getpid() != self._pid:
             return
         self._engine.mailbox.fail(NetworkError("This optimizer has been shut down. Make a new one."))
-        if threading.current_thread() is self._network_thread:
-            asyncio.run_coroutine_threadsafe(self._leave(), self._connection.loop)
-        else:
-            with suppress(NetworkError):  # the peer stopped first, and took the member with it
-                self._connection.run(self._leave())
+        if self._left:
+            return  # the peer stopped first, and took the member with it
+        leaving = self._leave()
+        try:
+            left = asyncio.run_coroutine_threadsafe(leaving, self._connection.loop)
+        except RuntimeError:  # the loop has closed meanwhile
+            leaving.close()
+            return
+        # Bounded, since the collector may have interrupted a thread that holds a lock which the loop needs.
+        if threading.current_thread() is not self._network_thread:
+            wait([left], LEAVING_SECONDS)
 
     def adopt(self, snapshot: Snapshot) -> None:
         async def adopt() -> None:

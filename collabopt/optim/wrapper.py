@@ -1,5 +1,6 @@
 """What it takes for an object that holds a torch optimizer to be one."""
 
+from abc import ABC, abstractmethod
 from types import SimpleNamespace
 from typing import Any, Self
 
@@ -14,7 +15,7 @@ def _forwarded(name: str) -> Any:
     )
 
 
-class OptimizerWrapper(torch.optim.Optimizer):
+class OptimizerWrapper(torch.optim.Optimizer, ABC):
     """Its groups, state and defaults are those of the optimizer that it wraps."""
 
     param_groups = _forwarded("param_groups")
@@ -33,8 +34,8 @@ class OptimizerWrapper(torch.optim.Optimizer):
                 "A run's parameters are fixed. Add the group before you wrap the optimizer, on every peer."
             )
 
-    def shutdown(self) -> None:
-        raise NotImplementedError
+    @abstractmethod
+    def shutdown(self) -> None: ...
 
     def __enter__(self) -> Self:
         return self

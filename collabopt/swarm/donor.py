@@ -5,6 +5,7 @@ import weakref
 from collections.abc import Awaitable, Callable
 from contextlib import closing
 
+from collabopt.errors import StateError
 from collabopt.protocol.contact import Contact
 from collabopt.protocol.framing import MAX_MESSAGE_BYTES
 from collabopt.protocol.messages import Fetch, LogEnd, Logged, Manifest, Pin, Want
@@ -40,7 +41,10 @@ class Donor:
                     await self._send_log(link, history, request)
                 case Pin():
                     await give_way()
-                    snapshot = await self._pin()
+                    try:
+                        snapshot = await self._pin()
+                    except StateError as error:
+                        raise PeerError(link.remote, f"asked for our state, but {error}") from None
                     link.send(snapshot.manifest)
                 case Want(index=index) if snapshot is not None and index < len(snapshot.manifest.digests):
                     await give_way()

@@ -40,7 +40,10 @@ class Download:
 
     async def seed(self) -> None:
         """Our own state may hold much of the donors', such as frozen weights."""
-        own = await self._offload(self._replica.snapshot)
+        try:
+            own = await self._offload(self._replica.snapshot)
+        except StateError:
+            return
         manifest = await self._offload(lambda: own.manifest)
         for index, digest in enumerate(manifest.digests):
             self._have[digest] = partial(own.chunk, index)

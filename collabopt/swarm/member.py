@@ -100,10 +100,11 @@ class Member:
         self._tasks.cancel()
         self._changed.notify()
         await self._tasks.join()
+        if self._stop_listening is None:
+            return  # never started, so any announcement is another member's on this peer
         with suppress(TimeoutError):
             async with asyncio.timeout(GOODBYE_SECONDS):
-                if self._stop_listening is not None:
-                    await self._stop_listening()
+                await self._stop_listening()
                 await self._env.directory.withdraw(self._run_id, self._election.contact)
 
     async def stopped(self) -> None:

@@ -130,7 +130,7 @@ class Replica(Protocol):
     # Whole states
 
     def snapshot(self) -> Snapshot:
-        """Called off the loop."""
+        """Called off the loop. `StateError` if the state is not fit to be given."""
 
     def measure(self, header: bytes) -> int:
         """The size of the bytes that go with a stranger's header, or `StateError`. Called off the loop."""

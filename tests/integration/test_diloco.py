@@ -221,9 +221,11 @@ def test_buffers_are_kept_in_step(swarm):
 @pytest.mark.parametrize("saved_at", [5, 7], ids=["between sends", "in flight"])
 def test_a_checkpoint_resumes_bit_for_bit(swarm, saved_at):
     options = {"sync_every": 8, "fragments": 2, "fragment_sync_delay": 2, "fragment_update_alpha": 0.5}
+    options["codec"] = "int4"
     first = join(swarm, make_model(), **options)
     for step in range(20):
         if step == saved_at:
+            eventually(lambda: first._engine.place.head.epoch == (saved_at + 2) // 4)
             saved = copy.deepcopy(first.state_dict())
         feed(first.model, first, step, 8)
 

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.optim import lr_scheduler
 
-from collabopt import MismatchError, RunNotFoundError
+from collabopt import MismatchError, RunNotFoundError, StateError
 from collabopt.optim.engine import mailbox
 from tests.reference import assert_close, assert_identical, feed, loss_of, make_model, plain_training
 from tests.swarms import Swarm, eventually, in_background, together
@@ -248,8 +248,8 @@ def test_step_says_that_it_waits_for_peers_and_survives_an_interrupt(swarm, capl
     assert first.local_epoch == 0
 
     second = swarm.join(make_model(1), target_batch_size=8, min_peers=2)
-    feed(second.model, second, 1, 4)
-    assert second.last_round.samples == {first.peer_id: 8, second.peer_id: 4}
+    feed(second.model, second, 1, 12)
+    assert second.last_round.samples == {first.peer_id: 8, second.peer_id: 12}
 
 
 def test_load_state_from_peers_mends_a_spoilt_replica(swarm):
@@ -275,7 +275,11 @@ def test_an_update_that_is_interrupted_is_made_good_from_the_others(swarm):
     with pytest.raises(KeyboardInterrupt):
         feed(peers[1].model, peers[1], 1, 8)
     sound.result(60)
-    assert len(digests(peers)) == 2
+    whole, torn = (peer.state_dict() for peer in peers)
+    assert whole["commit"] != torn["commit"]
+    assert whole["samples"] > torn["samples"]
+    with pytest.raises(StateError, match="cut short"):
+        peers[1]._engine.mailbox.snapshot()
     feed(peers[1].model, peers[1], 2, 8)
     assert len(digests(peers)) == 1
 

@@ -5,12 +5,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from math import prod
 
+from collabopt.errors import ConfigError, StateError
 from collabopt.optim.engine.mailbox import Mailbox
 from collabopt.optim.engine.method import Method, Waits
 from collabopt.optim.engine.pace import Pace
 from collabopt.optim.engine.place import Move, Place
 from collabopt.optim.report import RoundReport
-from collabopt.optim.state.tree import digest_tree, from_snapshot
+from collabopt.optim.state.tree import digest_tree, from_snapshot, header_of
 from collabopt.optim.state_averager import StateAverager
 from collabopt.protocol.messages import Audit
 from collabopt.protocol.records import Head, digest_of
@@ -44,8 +45,7 @@ class Engine:
         self.state, self.place, self.method = state, place, method
         self.mailbox = Mailbox(spec, min_peers, state, place, pace, method)
         self.last_round: RoundReport | None = None
-        self.torn = False
-        """An interrupt or an error came in the middle of an update, so the state may match no commit."""
+        self._shareable = False
         self._pace = pace
         self._audit_period = audit_period(spec)
 
@@ -120,11 +120,24 @@ class Engine:
             if load is None and not moves:
                 return False
             if load is not None:
-                self.torn, self.last_round = True, None
+                place.torn, self.last_round = True, None
                 state.import_(from_snapshot(load), mending=False)
-                self.torn = False
+                place.torn = False
+            stepped = bool(moves)
             self._apply_all(moves, reached)
+            if stepped and not self._shareable:
+                self._check_shareable()
             return True
+
+    def _check_shareable(self) -> None:
+        """An optimizer shows what it keeps only once it has stepped."""
+        try:
+            header_of(self.state.export())
+        except StateError as error:
+            raise ConfigError(
+                f"The optimizer's state could not reach a late peer: {error}. Use another optimizer."
+            ) from None
+        self._shareable = True
 
     def _apply_all(self, moves: deque[Move], reached: int) -> None:
         """They already count as applied, so an interrupt in one does not stop the rest."""
@@ -137,7 +150,7 @@ class Engine:
                 else:
                     self.state.import_(from_snapshot(move), mending=True)
             except BaseException as error:
-                self.torn, failure = True, failure or error
+                self.place.torn, failure = True, failure or error
         if failure is not None:
             raise failure
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
+from collabopt.errors import StateError
 from collabopt.optim.engine.method import Method
 from collabopt.optim.engine.pace import Pace
 from collabopt.optim.engine.place import Place
@@ -14,7 +15,7 @@ from collabopt.protocol.spec import RunSpec
 from collabopt.swarm.history import Entry
 from collabopt.swarm.replica import Contribution, Offer, Snapshot, Work
 
-BACKLOG_BYTES, BACKLOG_COMMITS = 128 << 20, 4
+BACKLOG_BYTES, BACKLOG_COMMITS = 128 << 20, 2
 """What is queued for a trainer that has stopped calling `step`: whichever is more."""
 
 
@@ -79,8 +80,9 @@ class Mailbox:
         with self._changing() as place:
             if not place.inside and place.queued_bytes >= max(BACKLOG_BYTES, BACKLOG_COMMITS * entry.size):
                 return False
-            exchanges = self._method.exchanges
-            exchanges[entry.plan.parent.epoch % len(exchanges)].committed(entry.result, contribution)
+            exchange = self._method.exchanges[place.head.epoch % len(self._method.exchanges)]
+            place.memory_at[place.head.epoch] = exchange.memory
+            exchange.committed(entry.result, contribution)
             self._method.committed(entry, contribution)
             place.push(entry)
             place.head, place.called, place.sealed = entry.head, False, False
@@ -95,6 +97,7 @@ class Mailbox:
     def _jump(self, head: Head) -> None:
         place = self._place
         place.refill(())
+        place.memory_at.clear()
         place.head, place.called, place.sealed, place.audit = head, False, False, None
         self._method.forget()
         for exchange in self._method.exchanges:
@@ -106,6 +109,8 @@ class Mailbox:
         with self._state.lock:
             with self._place.lock:
                 load, applied = self._place.load, self._place.applied
+            if load is None and self._place.torn:
+                raise StateError("its last update was cut short")
             return load or to_snapshot(applied, self._state.copy())
 
     def measure(self, header: bytes) -> int:

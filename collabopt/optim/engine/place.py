@@ -4,6 +4,8 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable
 
+import torch
+
 from collabopt.protocol.messages import Audit, Tally
 from collabopt.protocol.records import Head
 from collabopt.swarm.history import Entry
@@ -24,6 +26,8 @@ class Place:
         """A move to another history. It comes before the queue."""
         self._queue: deque[Move] = deque()
         self.queued_bytes = 0
+        self.memory_at: dict[int, dict[str, torch.Tensor]] = {}
+        """By the parent's epoch, the error feedback that each queued commit has replaced."""
 
         # From the network thread
         self.arrived = self.called = self.sealed = False
@@ -37,6 +41,8 @@ class Place:
         """The trainer is in a call on the optimizer, so the queue is being applied."""
         self.resting = False
         self.audit: Audit | None = None
+        self.torn = False
+        """An interrupt or an error came in the middle of an update, so the state may match no commit."""
 
     @property
     def current_tally(self) -> Tally | None:
@@ -68,4 +74,5 @@ class Place:
                 moves.append(move := self._queue.popleft())
                 self.queued_bytes -= move.size if isinstance(move, Entry) else 0
                 self.applied = move.head
+                self.memory_at.pop(move.head.epoch - 1, None)
         return moves

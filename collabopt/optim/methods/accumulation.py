@@ -46,6 +46,8 @@ class Accumulation:
         self._front, self._back = self._new_window(), self._new_window()
         """For the next round, and with overlap for the one after."""
         self._fraction = 1.0
+        self._shown = 0
+        """A failed call may have let another peer apply this epoch, and stop there. Then so must we."""
         self._drops = DropCounter()
         self._peeked: tuple[int, tuple[float, ...]] = (-1, ())
 
@@ -145,10 +147,10 @@ class Accumulation:
         return self._place.head.epoch + 1 + (self._lag if self._place.sealed else 0)
 
     def _is_stale(self) -> bool:
-        return self._place.has_due(self.due_epoch())
+        return self._place.has_due(self._open_round() - 1 - self._lag)
 
     def due_epoch(self) -> int:
-        return self._open_round() - 1 - self._lag
+        return max(self._open_round() - 1 - self._lag, self._shown)
 
     def untidy(self) -> bool:
         return bool(self._back.samples) and not self._place.sealed
@@ -179,6 +181,7 @@ class Accumulation:
         return Offer(window.samples, window.hyperparameters, contribution)
 
     def release(self, *, discard: bool) -> None:
+        self._shown = self._place.head.epoch
         if discard:
             self._front.samples = 0
 
@@ -189,4 +192,4 @@ class Accumulation:
             self._front, self._back = self._back, self._front
 
     def forget(self) -> None:
-        self._front.samples = self._back.samples = 0
+        self._front.samples = self._back.samples = self._shown = 0

@@ -84,13 +84,14 @@ class Turns:
     def take_batch(self, samples: int) -> Waits:
         buffers = self._state.buffers
         with self._state.lock:
-            if not self._inner_step():
+            if self._place.load is not None or not self._inner_step():
                 buffers.restore()
                 return
             buffers.kept, self._hyperparameters = buffers.copy(), self._read_hyperparameters()
             with self._place.lock:
                 self._steps += 1
-                self._samples = [held + samples for held in self._samples]
+                if self._place.load is None:
+                    self._samples = [held + samples for held in self._samples]
         yield from ()
 
     def tidy(self) -> None:
@@ -126,20 +127,26 @@ class Turns:
 
     def apply(self, entry: Entry, *, again: bool) -> None:
         number = entry.plan.parent.epoch % len(self._fragments)
+        if again:
+            self._outer_step(number, entry, again=True)
+            return
+        try:
+            self._outer_step(number, entry, again=False)
+            # With no steps of its own since the last merge, as in a replay, a peer has nothing to mix in.
+            self._fragments[number].merge(self._alpha if self._samples[number] else 0.0)
+        finally:
+            with self._place.lock:
+                self._samples[number], self._buffers_sent = 0, None
+                self._unmerged[number] = max(self._unmerged[number] - 1, 0)
+                self._sent_at, self._in_flight = max(self._sent_at, self._steps - self._delay), None
+
+    def _outer_step(self, number: int, entry: Entry, *, again: bool) -> None:
         fragment = self._fragments[number]
         mean = new_vector(fragment.numel)
         extras = self.exchanges[number].decode(entry.result, mean)
         self._state.stepped(() if again else fragment.local)
         fragment.step(mean, entry.plan.hyperparameters[self._bounds[number] : self._bounds[number + 1]])
         self._state.buffers.commit(extras, install=not again)
-        if again:
-            return
-        # With no steps of its own since the last merge, as in a replay, a peer has nothing to mix in.
-        fragment.merge(self._alpha if self._samples[number] else 0.0)
-        with self._place.lock:
-            self._samples[number], self._buffers_sent = 0, None
-            self._unmerged[number] = max(self._unmerged[number] - 1, 0)
-            self._sent_at, self._in_flight = max(self._sent_at, self._steps - self._delay), None
 
     def export_own(self) -> Tree:
         with self._place.lock:

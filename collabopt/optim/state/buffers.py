@@ -16,6 +16,13 @@ from collabopt.optim.state.tree import Tree
 Values = Sequence[torch.Tensor]
 """A copy of every buffer, which is never written to: the network thread may be reading it."""
 
+LARGE = 1 << 16
+
+
+def _is_known_equal(live: torch.Tensor, kept: torch.Tensor) -> bool:
+    """A large buffer is probably a constant, and an expanded one cannot be written. Others are copied."""
+    return (live.numel() >= LARGE or 0 in live.stride()) and torch.equal(live, kept)
+
 
 class Buffers:
     def __init__(self, homes: Mapping[str, tuple[nn.Module, str]]) -> None:
@@ -30,7 +37,8 @@ class Buffers:
         return [getattr(module, attribute) for module, attribute in self._homes.values()]
 
     def copy(self) -> Values:
-        copies = [buffer.detach().clone() for buffer in self._live()]
+        pairs = zip(self._live(), self.kept, strict=True)
+        copies = [kept if _is_known_equal(live, kept) else live.detach().clone() for live, kept in pairs]
         for name, copy, committed in zip(self._homes, copies, self.committed, strict=True):
             if copy.shape != committed.shape:
                 raise ConfigError(
@@ -42,7 +50,8 @@ class Buffers:
     def restore(self) -> None:
         """Undo what a dropped batch did."""
         for buffer, kept in zip(self._live(), self.kept, strict=True):
-            buffer.detach().copy_(kept)
+            if not _is_known_equal(buffer, kept):
+                buffer.detach().copy_(kept)
 
     def _places(self, vector: torch.Tensor) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
         """For each buffer, its flag and its values. Flags come first, so that idle values stay all zero."""
@@ -54,7 +63,7 @@ class Buffers:
         """This peer's contribution."""
         vector = torch.zeros(self.numel, dtype=torch.float32, device="cpu")
         for (flag, values), old, new in zip(self._places(vector), before, after, strict=True):
-            if not torch.equal(old, new):
+            if old is not new and not torch.equal(old, new):
                 sent = (new if new.is_floating_point() else new.long() - old.long()).float().flatten()
                 if sent.isfinite().all():
                     flag.fill_(1.0)

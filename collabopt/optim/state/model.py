@@ -10,9 +10,11 @@ from collabopt.errors import ConfigError
 from collabopt.optim.state.checks import spec_of
 from collabopt.protocol.spec import TensorSpec
 
+WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module")
+
 
 def _plain(name: str) -> str:
-    return ".".join(part for part in name.split(".") if part != "_orig_mod")
+    return ".".join(part for part in name.split(".") if part not in WRAPPERS)
 
 
 def unwrapped(model: nn.Module) -> nn.Module:
@@ -57,9 +59,10 @@ class Inventory:
                 specs.append(spec_of(name, parameter, "frozen"))
         if not any(parameter.numel() for parameter in trained.values()):
             raise ConfigError("None of the optimizer's parameters requires a gradient. Unfreeze some.")
-        buffers, saved = {}, model.state_dict(keep_vars=True)
+        # By identity, since a wrapper such as activation checkpointing's drops its prefix from the keys.
+        buffers, saved = {}, {id(value) for value in model.state_dict(keep_vars=True).values()}
         for full_name, buffer in model.named_buffers():
-            if full_name in saved:
+            if id(buffer) in saved:
                 owner, _, attribute = full_name.rpartition(".")
                 _check_tensor(full_name, buffer)
                 buffers[_plain(full_name)] = model.get_submodule(owner), attribute

@@ -1,7 +1,9 @@
 """The small interface through which the state averager reaches tensors, and its form for one process."""
 
+import logging
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import Protocol
 
 import torch
@@ -12,7 +14,9 @@ from collabopt.optim.state.hyperparameters import Hyperparameters
 from collabopt.optim.state.model import Inventory
 from collabopt.optim.state.optimizer_state import OptimizerState
 from collabopt.optim.state.schedule import Schedule, SchedulerLike
-from collabopt.optim.state.tree import Tree
+from collabopt.optim.state.tree import Tree, map_tensors
+
+log = logging.getLogger(__name__)
 
 Gradients = Sequence[torch.Tensor | None]
 """One for each trained parameter, in the model's order."""
@@ -77,8 +81,11 @@ class ModelTensors:
         self._stepped = {name: _master(p) if offload else p for name, p in inventory.trained.items()}
         pairs = zip(self._trained, self._stepped.values(), strict=True)
         self._masters: dict[torch.Tensor, torch.Tensor] = {p: m for p, m in pairs if m is not p}
-        if self._masters and optimizer.state:
-            raise ConfigError("offload_optimizer needs an optimizer that has taken no step. Make a new one.")
+        for parameter in self._masters.keys() & optimizer.state.keys():
+            move = partial(_beside_master, parameter.shape, self._masters[parameter])
+            optimizer.state[parameter] = map_tensors(optimizer.state[parameter], move)
+        self._group_sizes = self._count_groups()
+        self._frozen_versions: list[int] | None = self._read_frozen_versions()
         self._state = OptimizerState(optimizer, inventory.trained, self._stepped)
 
     @property
@@ -90,7 +97,30 @@ class ModelTensors:
             "offload_optimizer, for weights below fp32,": str(finer),
         }
 
+    def _count_groups(self) -> list[int]:
+        return [len(group["params"]) for group in self.optimizer.param_groups]
+
+    def _read_frozen_versions(self) -> list[int]:
+        return [parameter._version for parameter in self.inventory.frozen.values()]
+
+    def _watch_frozen(self) -> None:
+        if self._frozen_versions is not None and self._frozen_versions != (
+            now := self._read_frozen_versions()
+        ):
+            versions = zip(self.inventory.frozen, self._frozen_versions, now, strict=True)
+            log.warning(
+                "%s has changed, but this optimizer does not train it, so peers do not share the change and "
+                "a load overwrites it. If another optimizer trains it, pass each only its own submodule.",
+                next(name for name, before, after in versions if before != after),
+            )
+            self._frozen_versions = None
+
     def gather(self) -> Gradients:
+        if self._count_groups() != self._group_sizes:
+            raise ConfigError(
+                "The optimizer's parameter groups have changed since this peer joined. "
+                "Add the group before you wrap the optimizer, on every peer."
+            )
         for name, parameter in self._resting.items():
             if parameter.requires_grad or parameter.grad is not None:
                 raise ConfigError(
@@ -101,6 +131,7 @@ class ModelTensors:
 
     def apply(self, gradients: Gradients, hyperparameters: Sequence[float]) -> None:
         """One step of the optimizer, with the plan's numbers, and then of the schedule."""
+        self._watch_frozen()
         if self.schedule is not None and hyperparameters:
             self.hyperparameters.write(hyperparameters)
         borrow = self.schedule is None and hyperparameters
@@ -160,6 +191,7 @@ class ModelTensors:
         # With no schedule of the run's, the rate is the user's to set, and mending must not undo that.
         own = self.hyperparameters.read() if mending and self.schedule is None else None
         copy_into(self.inventory.frozen, tree["frozen"])
+        self._frozen_versions = self._frozen_versions and self._read_frozen_versions()
         copy_into(self._stepped, tree["weights"])
         self._publish()
         self.import_optimizer(tree)
@@ -170,6 +202,10 @@ class ModelTensors:
         self._state.import_(tree["optimizer"])
         if self.schedule is not None:
             self.schedule.import_(tree["scheduler"])
+
+
+def _beside_master(shape: torch.Size, master: torch.Tensor, state: torch.Tensor) -> torch.Tensor:
+    return state.to(master) if state.shape == shape else state.cpu()
 
 
 def _master(parameter: torch.Tensor) -> torch.Tensor:
