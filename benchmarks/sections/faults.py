@@ -43,7 +43,7 @@ def _await_mid_round(crew, worker):
     def under_way():
         now, (sent, _) = time.monotonic(), worker.host.traffic()
         readings.append((now, sent))
-        return sent - next(count for at, count in readings if at > now - 0.3) >= 2 * PARAMETERS
+        return sent - next(count for at, count in readings if at > now - 0.5) >= 2 * PARAMETERS
 
     crew.until(under_way, "a round to be under way", period=0.005)
 
