@@ -47,6 +47,7 @@ class Worker:
         self.index, self.host = index, host
         self.events, self.replies = [], []
         self.killed = False
+        self._signalled = set()
         self.line, theirs = multiprocessing.Pipe()
         self._log = folder / f"{host.name}.log"
         self._process = multiprocessing.get_context("fork").Process(
@@ -63,6 +64,7 @@ class Worker:
         """Signal the worker and all its descendants, as when a whole machine dies or sleeps."""
         self.killed |= number == signal.SIGKILL
         for process in self._family():
+            self._signalled.add(process.pid)
             with suppress(psutil.NoSuchProcess):
                 process.send_signal(number)
 
@@ -85,12 +87,11 @@ class Worker:
         return "".join(f"  {self.host.name}: {line}\n" for line in lines)
 
     def stop(self):
-        family = self._family()
         self.signal(signal.SIGKILL)
         self._process.join()
         self.line.close()
-        for process in family:  # hivemind's shared tensors are files, which a killed process leaves
-            for path in Path("/dev/shm").glob(f"torch_{process.pid}_*"):
+        for pid in self._signalled:  # hivemind's shared tensors are files, which a killed process leaves
+            for path in Path("/dev/shm").glob(f"torch_{pid}_*"):
                 path.unlink(missing_ok=True)
 
     def _family(self):
