@@ -184,7 +184,13 @@ class Election:
                 tasks += [group.create_task(ask_one(contact)) for contact in wave]
                 await asyncio.wait(tasks, timeout=WAVE_SECONDS)
 
-    async def ask(self, contact: Contact, ask: Ask) -> Answer:
+    async def ask(self, contact: Contact, ask: Ask, *, again: bool = True) -> Answer:
         with closing(await self._network.open(contact)) as link:
             link.send(ask)
-            return await link.receive(Answer, limit=16 << 10, patience=PATIENCE)
+            try:
+                return await link.receive(Answer, limit=16 << 10, patience=PATIENCE)
+            except PeerError as error:
+                if error.silent or error.bad_input or not again:
+                    raise
+        # The peer was there a moment ago. To take a broken connection for its death would split the run.
+        return await self.ask(contact, ask, again=False)

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 
 from collabopt.net.interfaces import Stream
 from collabopt.protocol.contact import Contact
-from collabopt.protocol.framing import ProtocolError, VersionError, protocol_name
+from collabopt.protocol.framing import HEADER, ProtocolError, VersionError, protocol_name
 from collabopt.swarm.environment import Environment, now
 from collabopt.swarm.link import Link, PeerError, WireLink, short
 from collabopt.swarm.tasks import Tasks
@@ -26,6 +26,7 @@ SILENCE = 5.0
 """Seconds without a byte after which a peer counts as gone."""
 PATIENCE = 60.0
 """Seconds for which heartbeats excuse a peer from sending what it owes."""
+HEARTBEATS_BYTES = 4 * HEADER.size
 MAX_STREAMS_PER_PEER = 64
 MAX_STREAMS = 4096
 
@@ -144,13 +145,19 @@ class Network:
 
     def _tick(self) -> None:
         self._links = {link: watch for link, watch in self._links.items() if not link.closed}
-        heard = {link.remote for link, watch in self._links.items() if link.bytes_received > watch.received}
+        heard: dict[str, int] = {}
+        for link, watch in self._links.items():
+            heard[link.remote] = max(heard.get(link.remote, 0), link.bytes_received - watch.received)
         for link, watch in self._links.items():
             if link.bytes_sent == watch.sent and not link.idle:
                 link.ping()
             waiting = link.reading and not link.idle
-            watch.peer_quiet = watch.peer_quiet + TICK if waiting and link.remote not in heard else 0.0
             stalled = waiting and link.bytes_received == watch.received
+            if not stalled or heard[link.remote] > HEARTBEATS_BYTES:
+                watch.peer_quiet = 0.0
+            else:
+                # Mere heartbeats on other links may be those of the peer's restart, so they count for half.
+                watch.peer_quiet += TICK / 2 if heard[link.remote] else TICK
             watch.link_quiet = watch.link_quiet + TICK if stalled else 0.0
             # A ping is not counted as traffic, or the next tick would skip its own.
             watch.sent, watch.received, link.frames_this_tick = link.bytes_sent, link.bytes_received, 0

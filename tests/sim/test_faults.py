@@ -163,6 +163,20 @@ def test_a_machine_that_lost_power_comes_back_with_its_key(who, moved):
         assert world.train() < 15
 
 
+def test_the_heartbeats_of_a_restarted_peer_do_not_keep_a_link_to_its_last_life_alive():
+    with World() as world:
+        first, *others = world.start(3)
+        senior = world.nodes[first.roster[1]]
+        (junior,) = (node for node in others if node is not senior)
+        held = junior.head
+        crash = world.after(junior, "ask", lambda _: world.unplug(senior))
+        world.leave(first)
+        world.until(lambda: crash.fired)
+        world.restart(senior, moved=True)
+        world.train(within=20)
+        assert world.referee.ancestor(junior.head, held.epoch) == held
+
+
 def test_a_second_process_with_a_live_peers_key_is_refused():
     with World(errors_expected=True) as world:
         _, member = world.start(2)

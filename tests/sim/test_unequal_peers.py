@@ -13,7 +13,7 @@ def shares_in(commit):
 
 def test_a_peer_twenty_times_slower_delays_nobody_and_its_finished_batches_count():
     def train(slow_peers):
-        with World(recipe=Recipe(target=200)) as world:
+        with World(recipe=Recipe(target=400)) as world:
             fast = world.start(2, batch_seconds=0.1)
             slow = [world.add(batch_seconds=2) for _ in range(slow_peers)]
             world.train()
