@@ -24,14 +24,13 @@ LIMIT = 3600
 STEPS, SYNC_EVERY, SEEDS = 1200, 60, 3
 DILOCO = {"method": "DiLoCo", "count": PEERS, "min_peers": PEERS, "sync_every": SYNC_EVERY}
 LIGHT_MOMENTUM = partial(torch.optim.SGD, lr=1.0, momentum=0.5, nesterov=True)
+SPARSE = {"codec": "topk", "outer_optimizer": partial(torch.optim.SGD, lr=1.0)}
 BASELINE, DENSE = "Gradients in fp32, every step", "`int4`; outer rate 1, momentum 0.5"
 # Each with its number of seeds.
 SETTINGS = {
     DENSE: (SEEDS, {"codec": "int4", "outer_optimizer": LIGHT_MOMENTUM}),
-    "`topk`; outer rate 1, no momentum": (
-        SEEDS,
-        {"codec": "topk", "outer_optimizer": partial(torch.optim.SGD, lr=1.0)},
-    ),
+    "`topk`; outer rate 1, no momentum": (SEEDS, SPARSE),
+    "The same, with `sync_every=6`": (1, {**SPARSE, "sync_every": 6}),
     "fp32; outer rate 1, momentum 0.5": (1, {"codec": "none", "outer_optimizer": LIGHT_MOMENTUM}),
     "`int4`; the default outer rate 0.7, momentum 0.9": (1, {"codec": "int4"}),
 }
@@ -55,7 +54,7 @@ def measure(quick):
     steps, most_seeds = (PARTS * SYNC_EVERY, 1) if quick else (STEPS, SEEDS)
     result = {BASELINE: _every_step(steps, most_seeds)}
     for name, (seeds, options) in SETTINGS.items():
-        result[name] = [train(steps, seed, **DILOCO, **options) for seed in range(min(seeds, most_seeds))]
+        result[name] = [train(steps, seed, **DILOCO | options) for seed in range(min(seeds, most_seeds))]
     return result
 
 

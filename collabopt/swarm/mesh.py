@@ -6,6 +6,8 @@ them all, so no byte of it can be mistaken for part of another.
 
 from collections import deque
 from collections.abc import Collection
+from dataclasses import dataclass, field
+from weakref import WeakValueDictionary
 
 from collabopt.protocol.contact import Contact
 from collabopt.protocol.messages import Part
@@ -58,13 +60,21 @@ class Window:
         self._rate = max(self._answered / max(now() - self._opened, 1e-3), 0.9 * self._rate)
 
 
+@dataclass
+class _Door:
+    """One peer's incoming links. Waiting at its door alone keeps a reducer's work linear in the members."""
+
+    links: list[Link] = field(default_factory=list)
+    changed: Signal = field(default_factory=Signal)
+
+
 class Mesh:
     def __init__(self, network: Network) -> None:
         self._network = network
         self._outlets: dict[str, tuple[Link, Window]] = {}
         self._inlets: dict[Link, Part | None] = {}
         """Each incoming link, with the part that it offers or is in the middle of."""
-        self._changed = Signal()
+        self._doors: WeakValueDictionary[str, _Door] = WeakValueDictionary()
         self._closed_traffic = 0, 0
         self._plan_id: bytes | None = None
 
@@ -80,13 +90,15 @@ class Mesh:
     async def serve(self, link: Link, part: Part) -> None:
         """Hold an incoming link ready for reducers, one part after another."""
         # A member has one link to us. It may be the older of two, if an abandoned one's bytes were slow.
-        for abandoned in [other for other in self._inlets if other.remote == link.remote][:-1]:
+        door = self._doors.setdefault(link.remote, _Door())
+        for abandoned in door.links[:-1]:
             self._close(abandoned)
+        door.links.append(link)
         try:
             while True:
                 self._inlets[link], link.idle = part, False
-                self._changed.notify()
-                while not await self._changed.until(lambda: self._inlets.get(link) is None, PATIENCE):
+                door.changed.notify()
+                while not await door.changed.until(lambda: self._inlets.get(link) is None, PATIENCE):
                     if part.plan != self._plan_id:
                         return  # for an attempt that we never began, or that is over
                 if link not in self._inlets:
@@ -99,12 +111,13 @@ class Mesh:
     async def inlet(self, peer: str, plan_id: bytes, phase: int) -> Link:
         """The link on which `peer` has begun this phase of this plan."""
         self._plan_id, wanted = plan_id, Part(plan=plan_id, phase=phase)
+        door = self._doors.setdefault(peer, _Door())
 
         def offered() -> Link | None:
-            return next((k for k, part in self._inlets.items() if k.remote == peer and part == wanted), None)
+            return next((link for link in door.links if self._inlets[link] == wanted), None)
 
         # A later phase begins only when the member has the whole of the one before.
-        await self._changed.until(offered, at_most=PATIENCE * (10 if phase else 1))
+        await door.changed.until(offered, at_most=PATIENCE * (10 if phase else 1))
         if (link := offered()) is None:
             raise PeerError(peer, "never began its part")
         return link
@@ -112,7 +125,7 @@ class Mesh:
     def rest(self, link: Link) -> None:
         if link in self._inlets:
             self._inlets[link] = None
-            self._changed.notify()
+            self._doors[link.remote].changed.notify()
 
     def traffic(self) -> tuple[int, int]:
         """Bytes sent and received so far."""
@@ -140,6 +153,9 @@ class Mesh:
     def _close(self, link: Link) -> None:
         if link in self._inlets:
             del self._inlets[link]
+            door = self._doors[link.remote]
+            door.links.remove(link)
+            door.changed.notify()
         elif self._outlets.get(link.remote, (None,))[0] is link:
             del self._outlets[link.remote]
         else:
@@ -147,4 +163,3 @@ class Mesh:
         sent, received = self._closed_traffic
         self._closed_traffic = sent + link.bytes_sent, received + link.bytes_received
         link.close()
-        self._changed.notify()
