@@ -27,9 +27,10 @@ class RecordedStream:
 
 
 def wire_bytes(frames):
-    """What a link writes for these messages and chunks."""
+    """What a link writes for these messages and chunks, after its preamble."""
     stream = RecordedStream()
     link = WireLink(stream)
+    stream.written.clear()
     for frame in frames:
         link.send(frame)
     return bytes(stream.written)

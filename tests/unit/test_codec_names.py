@@ -20,7 +20,7 @@ from tests.unit.codec_cases import DENSE, SPARSE, every_codec
 def test_a_name_rebuilds_an_equal_codec(codec):
     assert codec_named(codec.name) == codec
     assert [other for other in DENSE + SPARSE if other == codec] == [codec]
-    assert codec.lossy == (not codec.name.startswith("none"))
+    assert codec.lossy == (codec.name not in ("none", "trimmed"))
 
 
 @pytest.mark.parametrize(
