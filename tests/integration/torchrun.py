@@ -1,6 +1,6 @@
 """Tests whose bodies run on every rank of one real `torchrun` job.
 
-Starting a rank takes seconds, so the job stays up, and its ranks (`python -m` this module) run one test after
+Starting a rank takes seconds, so a job stays up, and its ranks (`python -m` this module) run one test after
 another. Each test gets new process groups and a new peer, so it may break them.
 """
 
@@ -22,23 +22,22 @@ import torch.distributed as dist
 from tests.integration.ddp_node import Node
 from tests.swarms import PATIENCE, in_background
 
-WORLD = 3
-
 
 class Job:
-    def __init__(self):
-        self._process, self._ranks = None, []
+    def __init__(self, world):
+        self._world, self._process, self._ranks = world, None, []
 
     def _start(self):
-        with tempfile.TemporaryDirectory() as folder, Listener(f"{folder}/ranks", backlog=WORLD) as listener:
-            launch = ["--nproc-per-node", str(WORLD), "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
+        world = self._world
+        with tempfile.TemporaryDirectory() as folder, Listener(f"{folder}/ranks", backlog=world) as listener:
+            launch = ["--nproc-per-node", str(world), "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
             launch += ["--local-addr=127.0.0.1", "-m", __name__, listener.address]
             self._process = subprocess.Popen(
                 [sys.executable, "-m", "torch.distributed.run", *launch],
                 cwd=Path(__file__).parents[2],
                 env={**os.environ, "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"},
             )
-            self._ranks = [in_background(listener.accept).result(PATIENCE) for _ in range(WORLD)]
+            self._ranks = [in_background(listener.accept).result(PATIENCE) for _ in range(world)]
 
     def run(self, test, arguments, deaths):
         try:
@@ -79,18 +78,18 @@ class Job:
             process.wait(PATIENCE)
 
 
-JOB = Job()
+job_of = functools.cache(Job)
 
 
-def on_ranks(test=None, *, deaths=0):
+def on_ranks(test=None, *, world=3, deaths=0):
     """The test's first argument is each rank's own `Node`. The rest must come from `parametrize`."""
     if test is None:
-        return functools.partial(on_ranks, deaths=deaths)
+        return functools.partial(on_ranks, world=world, deaths=deaths)
 
     @functools.wraps(test)
     def launch(pytestconfig, **arguments):
-        pytestconfig.add_cleanup(JOB.stop)
-        JOB.run(test, arguments, deaths)
+        pytestconfig.add_cleanup(job_of(world).stop)
+        job_of(world).run(test, arguments, deaths)
 
     first, *rest = inspect.signature(test).parameters.values()
     launch.__signature__ = inspect.Signature([first.replace(name="pytestconfig"), *rest])
