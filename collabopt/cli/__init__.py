@@ -9,6 +9,7 @@ import typer
 
 from collabopt.cli.bootstrap import bootstrap
 from collabopt.cli.demo import demo
+from collabopt.cli.doctor import doctor
 from collabopt.cli.options import Command, dashed
 from collabopt.cli.output import log_to_stderr
 from collabopt.errors import CollaboptError
@@ -22,6 +23,7 @@ app = typer.Typer(
 )
 app.command()(demo)
 app.command(cls=Command)(bootstrap)
+app.command(cls=Command)(doctor)
 
 
 def _print_version(asked: bool) -> None:

@@ -13,6 +13,7 @@ from collabopt.cli.options import AsJson
 from collabopt.cli.output import print_result
 from collabopt.cli.signals import ended_at_once, interrupted_once
 from collabopt.errors import ConfigError, NetworkError
+from collabopt.net.platforms import require_supported_system
 
 if TYPE_CHECKING:
     from collabopt.peer import Peer
@@ -69,6 +70,7 @@ def bootstrap(
             "--use-ipfs is not supported: collabopt never contacts the public IPFS network. "
             "Give --initial-peers full addresses, of the form /ip4/HOST/tcp/PORT/p2p/PEER_ID."
         )
+    require_supported_system()
     runs = list(dict.fromkeys(assist or ()))
     for run_id in runs:
         if not (run_id.strip() and run_id.isprintable()):

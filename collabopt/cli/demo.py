@@ -7,10 +7,9 @@ import typer
 
 from collabopt.cli.options import AsJson
 from collabopt.cli.output import print_result
-from collabopt.cli.signals import interrupted_once
+from collabopt.cli.signals import INTERRUPTED, interrupted_once
 from collabopt.errors import CollaboptError
-
-INTERRUPTED = 130
+from collabopt.net.platforms import require_supported_system
 
 
 def demo(
@@ -35,6 +34,7 @@ def demo(
     A bootstrap peer, two single-process peers and a two-rank torchrun node meet on loopback, and one of them
     joins late. It ends with the held-out loss, some generated text, and whether the replicas are identical.
     """
+    require_supported_system()
     try:
         with interrupted_once():
             from collabopt.demo.director import run_demo

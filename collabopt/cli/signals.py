@@ -5,6 +5,8 @@ import signal
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+INTERRUPTED = 130
+"""The exit status after Ctrl-C."""
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 

@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import os
-import platform
 import socket
 import subprocess
 from collections.abc import Iterable, Sequence
@@ -15,6 +14,7 @@ from collabopt.errors import NetworkError
 from collabopt.net import hivemind_adapter
 from collabopt.net.addresses import Address
 from collabopt.net.forks import not_inherited
+from collabopt.net.platforms import cannot_run
 from collabopt.net.settings import PeerConfig
 
 log = logging.getLogger(__name__)
@@ -150,13 +150,9 @@ def _spawn(flags: dict[str, object]) -> tuple[subprocess.Popen[bytes], socket.so
             )
         except OSError as error:
             ours.close()
-            raise _cannot_run(str(error.strerror).lower()) from None
+            raise _cannot_run(error) from None
     return process, ours
 
 
-def _cannot_run(cause: str) -> NetworkError:
-    return NetworkError(
-        f"The network daemon {hivemind_adapter.DAEMON_PATH} cannot run on this {platform.system()} "
-        f"{platform.machine()} machine: {cause}. It runs on Linux and macOS, on x86-64 and arm64, where "
-        "`pip install --force-reinstall --no-deps hivemind` restores it. On Windows, use WSL2."
-    )
+def _cannot_run(cause: str | OSError) -> NetworkError:
+    return cannot_run(hivemind_adapter.DAEMON_PATH, cause)
