@@ -13,8 +13,10 @@ from collabopt.errors import (
 )
 
 if TYPE_CHECKING:
+    from collabopt.integrations.hivemind import HivemindOptimizer
     from collabopt.node.faults import LeaderOnlyError, NodeError
     from collabopt.node.gradients import average_gradients
+    from collabopt.node.metrics import gradient_metrics
     from collabopt.optim.collaborative import CollaborativeOptimizer
     from collabopt.optim.ddp.optimizer import DDPOptimizer
     from collabopt.optim.diloco import DiLoCo
@@ -27,6 +29,7 @@ __all__ = [
     "ConfigError",
     "DDPOptimizer",
     "DiLoCo",
+    "HivemindOptimizer",
     "LeaderOnlyError",
     "MismatchError",
     "NetworkError",
@@ -36,6 +39,7 @@ __all__ = [
     "RunNotFoundError",
     "StateError",
     "average_gradients",
+    "gradient_metrics",
 ]
 
 # Imported on first use: torch takes seconds to load, and `collabopt --help` needs none of it.
@@ -43,11 +47,13 @@ _HOMES = {
     "CollaborativeOptimizer": "collabopt.optim.collaborative",
     "DDPOptimizer": "collabopt.optim.ddp.optimizer",
     "DiLoCo": "collabopt.optim.diloco",
+    "HivemindOptimizer": "collabopt.integrations.hivemind",
     "LeaderOnlyError": "collabopt.node.faults",
     "NodeError": "collabopt.node.faults",
     "Peer": "collabopt.peer",
     "RoundReport": "collabopt.optim.report",
     "average_gradients": "collabopt.node.gradients",
+    "gradient_metrics": "collabopt.node.metrics",
 }
 
 

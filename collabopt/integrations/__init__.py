@@ -1,0 +1,1 @@
+"""collabopt with other libraries. Each module imports its own library, and only when it is used."""
