@@ -1,4 +1,4 @@
-"""Locks that end with their process, and the private folder for a daemon's sockets."""
+"""Locks that end with their process, and private folders that do not pile up."""
 
 import fcntl
 import os
@@ -38,16 +38,13 @@ class FileLock:
             os.close(descriptor)
 
 
-class SocketFolder:
+class ScratchFolder:
     """A folder that only this user can enter. Making one removes those that killed processes left."""
 
-    def __init__(self) -> None:
-        parent = Path(tempfile.gettempdir())
-        if len(os.fsencode(parent)) > _LONGEST_PARENT:
-            parent = Path("/tmp")
-        _sweep(parent)
+    def __init__(self, parent: Path, prefix: str) -> None:
+        _sweep(parent, prefix)
         # Another process's sweep can take a new folder before we have locked it.
-        while not self._claim(Path(tempfile.mkdtemp(prefix=_PREFIX, dir=parent))):
+        while not self._claim(Path(tempfile.mkdtemp(prefix=prefix, dir=parent))):
             pass
 
     def _claim(self, path: Path) -> bool:
@@ -70,8 +67,16 @@ class SocketFolder:
         self._lock.close()
 
 
-def _sweep(parent: Path) -> None:
-    for path in parent.glob(f"{_PREFIX}*"):
+class SocketFolder(ScratchFolder):
+    """For a daemon's sockets."""
+
+    def __init__(self) -> None:
+        parent = Path(tempfile.gettempdir())
+        super().__init__(parent if len(os.fsencode(parent)) <= _LONGEST_PARENT else Path("/tmp"), _PREFIX)
+
+
+def _sweep(parent: Path, prefix: str) -> None:
+    for path in parent.glob(f"{prefix}*"):
         with suppress(OSError):
             if path.lstat().st_uid != os.getuid():
                 continue

@@ -9,12 +9,15 @@ from typing import Any
 import torch
 
 from collabopt.errors import ConfigError
+from collabopt.optim.precision import under_scaler
 from collabopt.optim.state.tensors import Gradients
 
 log = logging.getLogger(__name__)
 
 NORM_CHUNK = 1 << 15
 """Below the size at which torch splits a sum between threads, which would change its rounding."""
+ROUTINE_OVERFLOWS = 24
+"""More than a `GradScaler` needs to bring its scale down to 1."""
 
 
 def are_finite(gradients: Gradients) -> bool:
@@ -68,7 +71,9 @@ class DropCounter:
 
     def dropped(self) -> None:
         self._count += 1
-        if self._count <= 8 or self._count.bit_count() == 1:
+        if under_scaler.get() and self._count <= ROUTINE_OVERFLOWS:
+            log.info("Dropped a batch that overflowed under GradScaler")
+        elif self._count <= 8 or self._count.bit_count() == 1:
             log.warning(
                 "Dropped a batch whose gradients hold NaN or inf (%d so far). "
                 "If this goes on, check the data, the loss and the learning rate.",

@@ -1,12 +1,21 @@
 """What it takes for an object that holds a torch optimizer to be one."""
 
+import os
 from abc import ABC, abstractmethod
+from collections.abc import Callable
+from contextlib import nullcontext
+from functools import wraps
 from types import SimpleNamespace
 from typing import Any, Self
 
 import torch
 
-from collabopt.errors import ConfigError
+from collabopt.errors import ConfigError, StateError
+from collabopt.notebook import html_table
+from collabopt.optim.precision import unscaled
+from collabopt.optim.summary import summary_of
+
+Method = Callable[..., Any]
 
 
 def _forwarded(name: str) -> Any:
@@ -16,11 +25,27 @@ def _forwarded(name: str) -> Any:
 
 
 class OptimizerWrapper(torch.optim.Optimizer, ABC):
-    """Its groups, state and defaults are those of the optimizer that it wraps."""
+    """Its groups, state and defaults are those of the optimizer that it wraps.
+
+    A subclass writes plain `step`, `state_dict` and `load_state_dict` methods. They get torch's hooks, and
+    `step` gets unscaled gradients, which are NaN if a `GradScaler` saw an overflow.
+    """
 
     param_groups = _forwarded("param_groups")
     state = _forwarded("state")
     defaults = _forwarded("defaults")
+
+    # With this, GradScaler always calls `step`, and leaves `grad_scale` and `found_inf` on the optimizer.
+    # Otherwise it would skip the call after an overflow, perhaps on one rank alone.
+    _step_supports_amp_scaling = True
+    _interrupted = False
+    """The last `step` ended in a `KeyboardInterrupt`."""
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        for name, complete in _COMPLETIONS.items():
+            if name in vars(cls):
+                setattr(cls, name, complete(vars(cls)[name]))
 
     def __init__(self, optimizer: torch.optim.Optimizer) -> None:
         # The base class is run for its hooks. What else it sets up is thrown away.
@@ -34,6 +59,33 @@ class OptimizerWrapper(torch.optim.Optimizer, ABC):
                 "A run's parameters are fixed. Add the group before you wrap the optimizer, on every peer."
             )
 
+    def save_checkpoint(self, path: str | os.PathLike[str]) -> None:
+        """Write `state_dict()` as one safetensors file. The last one at `path` stays until this is whole.
+
+        Every rank of a node may call it, and only the leader writes.
+        """
+        from collabopt.optim import checkpoint_file  # late, since it needs a POSIX system
+
+        if getattr(self, "is_leader", True):
+            checkpoint_file.write(self.state_dict(), path)
+        elif getattr(self, "_is_sharded", False):
+            self.state_dict()
+
+    def load_checkpoint(self, path: str | os.PathLike[str]) -> None:
+        """Go to the state in a file from `save_checkpoint`. After a `StateError`, nothing has changed.
+
+        Every rank of a node may call it. A follower needs the file only if it has hooks to show it to.
+        """
+        from collabopt.optim import checkpoint_file
+
+        hooked = self._optimizer_load_state_dict_pre_hooks or self._optimizer_load_state_dict_post_hooks
+        if getattr(self, "is_leader", True) or hooked:
+            state = checkpoint_file.read(path)
+            try:
+                self.load_state_dict(state)
+            except StateError as error:
+                raise StateError(f"{os.fspath(path)}: {error}") from None
+
     @abstractmethod
     def shutdown(self) -> None: ...
 
@@ -43,5 +95,83 @@ class OptimizerWrapper(torch.optim.Optimizer, ABC):
     def __exit__(self, *_: object) -> None:
         self.shutdown()
 
+    def _repr_html_(self) -> str:
+        return html_table(type(self).__name__, summary_of(self, self._optimizer))
+
+    def __delattr__(self, name: str) -> None:
+        if name not in ("grad_scale", "found_inf") or name in vars(self):  # `step` has taken those
+            super().__delattr__(name)
+
     def __getstate__(self) -> dict[str, Any]:
         raise ConfigError(f"A {type(self).__name__} cannot be pickled or copied. Save its state_dict().")
+
+
+def _is_outermost(method: Method, optimizer: OptimizerWrapper, name: str) -> bool:
+    """Hooks run once, also when an override calls `super()`."""
+    return getattr(type(optimizer), name) is method
+
+
+def _complete_step(plain: Method) -> Method:
+    hooked = torch.optim.Optimizer.profile_hook_step(plain)
+
+    @wraps(plain)
+    def step(self: OptimizerWrapper, *args: Any, **kwargs: Any) -> Any:
+        # Taken away, since the scaler does not tidy up after an error, and would multiply the two scales.
+        scale, overflow = vars(self).pop("grad_scale", None), vars(self).pop("found_inf", None)
+        if overflow is not None and args and args[0] is not None:
+            raise ConfigError("A closure cannot go through GradScaler. Call it, and then scaler.step(opt).")
+        # A scheduler on the wrapped optimizer would otherwise warn of being stepped before it.
+        self._optimizer._opt_called = True
+        try:
+            with nullcontext() if overflow is None else unscaled(self.param_groups, scale, overflow):
+                loss = (hooked if _is_outermost(step, self, "step") else plain)(self, *args, **kwargs)
+        except KeyboardInterrupt:
+            # The loop's own zero_grad is skipped, so a restarted loop would count this batch again.
+            self.zero_grad()
+            self._interrupted = True
+            raise
+        self._interrupted = False
+        return loss
+
+    step.hooked = True  # type: ignore[attr-defined]
+    return step
+
+
+def _complete_state_dict(plain: Method) -> Method:
+    @wraps(plain)
+    def state_dict(self: OptimizerWrapper, *args: Any, **kwargs: Any) -> Any:
+        if not _is_outermost(state_dict, self, "state_dict"):
+            return plain(self, *args, **kwargs)
+        for before in self._optimizer_state_dict_pre_hooks.values():
+            before(self)
+        state = plain(self, *args, **kwargs)
+        for after in self._optimizer_state_dict_post_hooks.values():
+            if (changed := after(self, state)) is not None:
+                state = changed
+        return state
+
+    return state_dict
+
+
+def _complete_load_state_dict(plain: Method) -> Method:
+    @wraps(plain)
+    def load_state_dict(self: OptimizerWrapper, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
+        if not _is_outermost(load_state_dict, self, "load_state_dict"):
+            return plain(self, state_dict, *args, **kwargs)
+        state = state_dict.copy() if isinstance(state_dict, dict) else state_dict
+        for before in self._optimizer_load_state_dict_pre_hooks.values():
+            if (changed := before(self, state)) is not None:
+                state = changed
+        result = plain(self, state, *args, **kwargs)
+        for after in self._optimizer_load_state_dict_post_hooks.values():
+            after(self)
+        return result
+
+    return load_state_dict
+
+
+_COMPLETIONS = {
+    "step": _complete_step,
+    "state_dict": _complete_state_dict,
+    "load_state_dict": _complete_load_state_dict,
+}
