@@ -23,7 +23,7 @@ from collabopt.net.hivemind_adapter import hivemind  # type: ignore[attr-defined
 DHT = hivemind.DHT
 OPTIONS = tuple(inspect.signature(hivemind.Optimizer).parameters)
 _Averager: Any = hivemind.DecentralizedAverager
-_StateAverager: Any = hivemind.TrainingStateAverager
+_StateAverager: Any = hivemind.optim.state_averager.TrainingStateAverager
 
 _POLL_SECONDS, _GOODBYE_SECONDS = 0.1, 2.0
 _patching = threading.Lock()
