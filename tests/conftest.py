@@ -3,12 +3,13 @@ import signal
 
 # Before torch loads, and for every process that a test starts: peers outnumber the cores.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
-# A shell starts a background job with Ctrl-C ignored, and every child would inherit that.
-signal.signal(signal.SIGINT, signal.default_int_handler)
 
 import pytest
 
 from tests.swarms import Network, Swarm
+
+# A shell starts a background job with Ctrl-C ignored, and every child would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="module")

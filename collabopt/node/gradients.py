@@ -12,6 +12,7 @@ from collabopt.config import Config
 from collabopt.errors import ConfigError, MismatchError
 from collabopt.node.buckets import BUCKET_BYTES, Bucket, cut, pipeline
 from collabopt.node.meeting import Meeting, fingerprint
+from collabopt.node.placement import is_distributed
 from collabopt.node.ranks import Ranks
 
 ABSENT = -1.0
@@ -67,6 +68,10 @@ def average_gradients(
     def checked() -> Averaging:
         if len(tensors) < len(given):
             raise ConfigError("parameters must be tensors. Pass model.parameters().")
+        if any(map(is_distributed, tensors)):
+            raise ConfigError(
+                "These parameters are sharded, and fully_shard averages their gradients itself."
+            )
         return Averaging.checked(
             bucket_bytes=bucket_bytes, communication_dtype=communication_dtype, batch_size=batch_size
         )
@@ -163,6 +168,18 @@ def _sum(
         return dist.all_reduce(wire, group=ranks.group, async_op=True), finish
 
     pipeline(ranks, map(start, cut(gradients, options.bucket_bytes)), "average gradients")
+
+
+def sum_to(ranks: Ranks, vector: torch.Tensor, target: int) -> None:
+    """Leave the sum of the ranks' flat vectors in the target's. The others' are spoilt."""
+    root = dist.get_global_rank(ranks.group, target)
+
+    def start(bucket: Bucket) -> tuple[Any, Callable[[], object]]:
+        flat = bucket.flat(ranks.device, filled=True)
+        work = dist.reduce(flat, root, group=ranks.group, async_op=True)
+        return work, lambda: ranks.rank != target or bucket.fill_from(flat)
+
+    pipeline(ranks, map(start, cut([vector], BUCKET_BYTES)), "hand over gradients")
 
 
 def _scale(peak: float) -> float:

@@ -30,6 +30,7 @@ class Status(IntEnum):
     DONE = 0
     BUSY = 1
     FAILED = 2
+    ORDER = 3
 
 
 def fingerprint(value: object) -> int:
@@ -38,22 +39,29 @@ def fingerprint(value: object) -> int:
 
 
 class Meeting:
-    def __init__(self, ranks: Ranks, topic: str) -> None:
+    def __init__(self, ranks: Ranks, topic: str, *, interruptible: bool = True) -> None:
+        """Unless `interruptible`, a Ctrl-C that was held back waits for a later meeting."""
+        self._interruptible = interruptible
         self._ranks, self._topic, self._topic_number = ranks, topic, fingerprint(topic)
         self._last_word = 0.0
 
-    def hold(self, part: Callable[[], Sequence[int] | None]) -> list[list[int]]:
-        """Every rank's report, which is what its `part` returned, padded with zeros."""
+    def hold(
+        self, part: Callable[[], Sequence[int] | None], serve: Callable[[int], None] | None = None
+    ) -> list[list[int]]:
+        """Every rank's report, which is what its `part` returned, padded with zeros.
+
+        `serve` gets each number that another rank's part announces.
+        """
         ranks, report, fault = self._ranks, None, None
         self._last_word = time.monotonic()
         try:
             report = part()
         except BaseException as error:
-            if error is ranks.agreed or isinstance(error, NodeError):
+            if error is ranks.agreed or isinstance(error, NodeError) or ranks.lost:
                 raise
             fault = error
         while True:
-            rows = self._exchange(Status.DONE, report or (), fault)
+            rows = self._exchange(Status.DONE, report or (), fault, serve)
             if all(row[1] == Status.DONE for row in rows):
                 return [row[2:] for row in rows]
 
@@ -62,6 +70,11 @@ class Meeting:
         if time.monotonic() - self._last_word >= KEEP_ALIVE_SECONDS:
             self._exchange(Status.BUSY, (), None)
             self._last_word = time.monotonic()
+
+    def announce(self, number: int) -> None:
+        """For one rank's part. The others serve it even if theirs has failed, and say so afterwards."""
+        self._gather(Status.ORDER, [number])
+        self._last_word = time.monotonic()
 
     def wait_for(self, work: Callable[[], Result], *, undo: Callable[[Result], object]) -> Result:
         """For a part that blocks without a pause: `work` gets a thread, and the collectives stay on this one.
@@ -91,16 +104,9 @@ class Meeting:
             raise
         return future.result()
 
-    def _exchange(
-        self, status: Status, report: Sequence[int], fault: BaseException | None
-    ) -> list[list[int]]:
+    def _gather(self, status: Status, report: Sequence[int]) -> list[list[int]]:
         ranks = self._ranks
-        if fault is None:
-            fault = ranks.take_interrupt()
-        padding = [0] * (REPORT_LENGTH - len(report))
-        rows = ranks.gather(
-            [self._topic_number, status if fault is None else Status.FAILED, *report, *padding]
-        )
+        rows = ranks.gather([self._topic_number, status, *report, *[0] * (REPORT_LENGTH - len(report))])
         for rank, row in enumerate(rows):
             if row[0] != self._topic_number:
                 raise NodeError(
@@ -108,6 +114,24 @@ class Meeting:
                     f"{self._topic}, and that rank is in another call. "
                     "Every rank must make the same calls, in the same order."
                 )
+        return rows
+
+    def _exchange(
+        self,
+        status: Status,
+        report: Sequence[int],
+        fault: BaseException | None,
+        serve: Callable[[int], None] | None = None,
+    ) -> list[list[int]]:
+        ranks = self._ranks
+        while True:
+            if fault is None and self._interruptible:
+                fault = ranks.take_interrupt()
+            rows = self._gather(status if fault is None else Status.FAILED, report)
+            order = next((row[2] for row in rows if row[1] == Status.ORDER), None)
+            if order is None or serve is None:
+                break
+            serve(order)
         failed = next((rank for rank, row in enumerate(rows) if row[1] == Status.FAILED), None)
         if failed is None:
             return rows

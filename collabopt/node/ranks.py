@@ -17,9 +17,12 @@ class Ranks:
     def __init__(self, group: "dist.ProcessGroup", home: torch.device) -> None:
         self.group = group
         self.rank, self.size = dist.get_rank(group), dist.get_world_size(group)
-        served = [pair.partition(":")[0] for pair in dist.get_backend_config(group).split(",")]
+        backends = dict(pair.split(":") for pair in dist.get_backend_config(group).split(","))
+        served = list(backends)
         self.device = home if home.type in served else torch.device(served[0])
         """Where a model's tensors travel from. NCCL takes nothing from the CPU."""
+        self.direct_device = torch.device("cpu") if backends[self.device.type] == "gloo" else self.device
+        """The same between two ranks, where gloo takes nothing from a GPU."""
         self._small_device = torch.device("cpu") if "cpu" in served else self.device
         self.call = ""
         self.agreed: BaseException | None = None
@@ -28,7 +31,9 @@ class Ranks:
         self._lost: str | None = None
 
     @classmethod
-    def of(cls, group: "dist.ProcessGroup | None", home: torch.device) -> Self | None:
+    def of(
+        cls, group: "dist.ProcessGroup | None", home: torch.device, *, even_alone: bool = False
+    ) -> Self | None:
         """None if this process is alone. `home` is the device of its model."""
         if not dist.is_available() or not dist.is_initialized():
             if group is not None:
@@ -40,7 +45,7 @@ class Ranks:
                 f"Global rank {dist.get_rank()} is not a member of the process group {group!r}. "
                 "Pass a group from torch.distributed.new_group, on its own ranks alone."
             )
-        return cls(group, home) if dist.get_world_size(group) > 1 else None
+        return cls(group, home) if even_alone or dist.get_world_size(group) > 1 else None
 
     @property
     def lost(self) -> bool:
@@ -53,19 +58,26 @@ class Ranks:
     @contextmanager
     def collectively(self, call: str) -> Iterator[None]:
         """One call that every rank makes. If this rank leaves it alone, no later collective would match."""
-        if self._lost is not None:
-            raise NodeError(f"This node cannot go on, so restart all its ranks. Earlier: {self._lost}")
+        self.refuse_if_lost()
         self.call = call
         try:
             yield
         except BaseException as error:
             if error is not self.agreed:
-                self._lost = str(error) if isinstance(error, NodeError) else f"{call} ended in {error!r}."
+                self.lose(error)
             raise
         finally:
             self.agreed = None
             if (interrupt := self.take_interrupt()) is not None:
                 raise interrupt
+
+    def lose(self, error: BaseException) -> None:
+        cause = str(error) if isinstance(error, NodeError) else f"{self.call} ended in {error!r}."
+        self._lost = self._lost or cause
+
+    def refuse_if_lost(self) -> None:
+        if self._lost is not None:
+            raise NodeError(f"This node cannot go on, so restart all its ranks. Earlier: {self._lost}")
 
     def take_interrupt(self) -> BaseException | None:
         interrupt, self._interrupt = self._interrupt, None
@@ -76,20 +88,26 @@ class Ranks:
 
         Ctrl-C is held back, since the collective goes on regardless and the others count on this rank.
         """
+        interrupted = False
         while True:
             try:
-                work.wait()
+                # On a send or a receive, gloo would take a second wait for another transfer.
+                if not (interrupted and work.is_completed()):
+                    work.wait()
                 return None if result is None else result.tolist()
             except (KeyboardInterrupt, SystemExit) as interrupt:
-                self._interrupt = interrupt
+                self._interrupt, interrupted = interrupt, True
             except RuntimeError as error:
-                others = "the other ranks" if self.size > 2 else self.name(1 - self.rank)
-                raise NodeError(
-                    f"In {self.call}, {self.name(self.rank)} waited in vain for {others} to {purpose}. "
-                    "A rank has died, skipped the call, or been away for longer than the process group's "
-                    f"timeout. Every rank must call {self.call} equally often.\n"
-                    f"torch.distributed says: {error}"
-                ) from error
+                raise self._in_vain(purpose, error) from error
+
+    def _in_vain(self, purpose: str, error: RuntimeError) -> NodeError:
+        others = self.name(1 - self.rank) if self.size == 2 else "the other ranks"
+        return NodeError(
+            f"In {self.call}, {self.name(self.rank)} waited in vain for {others} to {purpose}. "
+            "A rank has died, skipped the call, or been away for longer than the process group's "
+            f"timeout. Every rank must call {self.call} equally often.\n"
+            f"torch.distributed says: {error}"
+        )
 
     def gather(self, row: Sequence[int]) -> list[list[int]]:
         """Not an all-reduce, which gloo would pair with DDP's on a rank that has skipped this call."""
@@ -107,6 +125,14 @@ class Ranks:
         """What starts the broadcast of a flat tensor. As bytes, since backends know only some dtypes."""
         source = dist.get_global_rank(self.group, source)
         return lambda flat: dist.broadcast(flat.view(torch.uint8), source, group=self.group, async_op=True)
+
+    def start_direct(self, flat: torch.Tensor, other: int, *, sending: bool) -> Any:
+        """Start passing a flat tensor to one other rank, or from it."""
+        start, other = dist.isend if sending else dist.irecv, dist.get_global_rank(self.group, other)
+        try:
+            return start(flat.view(torch.uint8), other, group=self.group)
+        except RuntimeError as error:
+            raise self._in_vain("pass their shards", error) from error
 
     def share(self, message: bytes, source: int) -> bytes:
         """The source's message, which is not empty. The others' are ignored."""

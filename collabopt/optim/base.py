@@ -127,12 +127,19 @@ class SwarmOptimizer(OptimizerWrapper):
 
     def load_state_from_peers(self) -> bool:
         """Replace this peer's state with the other members'. False, with nothing changed, if none has one."""
-        self._engine.raise_error()
-        if not self._membership.refresh():
+        if not self._download():
             return False
+        self._apply_download()
+        return True
+
+    def _download(self) -> bool:
+        """It touches no weights, so a sharded node's leader can do it alone."""
+        self._engine.raise_error()
+        return self._membership.refresh()
+
+    def _apply_download(self) -> None:
         self._membership.drive(self._engine.join())
         self._before_load.note(self.param_groups)
-        return True
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of everything needed to resume: the model's weights and buffers too."""

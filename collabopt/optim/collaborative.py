@@ -13,10 +13,9 @@ from collabopt.optim.engine.pace import Pace
 from collabopt.optim.engine.place import Place
 from collabopt.optim.methods.accumulation import Accumulation
 from collabopt.optim.settings import CollaborativeSettings
+from collabopt.optim.state.access import access_to
 from collabopt.optim.state.buffers import Buffers
-from collabopt.optim.state.model import Inventory
 from collabopt.optim.state.schedule import SchedulerLike
-from collabopt.optim.state.tensors import ModelTensors
 from collabopt.optim.state_averager import StateAverager
 from collabopt.peer import Peer
 from collabopt.protocol.spec import RunSpec
@@ -92,8 +91,8 @@ def collaborative_engine(
     settings: CollaborativeSettings,
     clock: Callable[[], float] = time.monotonic,
 ) -> Engine:
-    inventory = Inventory.of(model, optimizer)
-    tensors = ModelTensors(inventory, optimizer, scheduler, offload=settings.offload_optimizer)
+    tensors = access_to(model, optimizer, scheduler, offload=settings.offload_optimizer)
+    inventory = tensors.inventory
     state = StateAverager(tensors, Buffers(inventory.buffers))
     place, pace = Place(first_head(state)), Pace(clock)
     method = Accumulation(

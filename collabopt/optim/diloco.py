@@ -16,11 +16,10 @@ from collabopt.optim.engine.place import Place
 from collabopt.optim.methods.fragments import cut
 from collabopt.optim.methods.turns import Turns
 from collabopt.optim.settings import DiLoCoSettings
+from collabopt.optim.state.access import access_to
 from collabopt.optim.state.buffers import Buffers
 from collabopt.optim.state.global_copies import Fragment, GlobalCopies, OuterFactory
-from collabopt.optim.state.model import Inventory
 from collabopt.optim.state.schedule import SchedulerLike
-from collabopt.optim.state.tensors import ModelTensors
 from collabopt.optim.state_averager import StateAverager
 from collabopt.peer import Peer
 from collabopt.protocol.records import digest_of
@@ -102,13 +101,14 @@ def diloco_engine(
     *,
     outer_optimizer: OuterFactory | Sequence[OuterFactory] | None = None,
 ) -> Engine:
-    inventory = Inventory.of(model, optimizer)
+    tensors = access_to(model, optimizer, scheduler)
+    inventory = tensors.inventory
     parts = cut(model, inventory.trained, settings.fragments)
+    tensors.pull(inventory.trained)
     fragments = [
-        Fragment({name: inventory.trained[name] for name in names}, make_outer)
+        Fragment({name: tensors.weights[name] for name in names}, make_outer)
         for names, make_outer in zip(parts, _one_each(outer_optimizer, len(parts)), strict=True)
     ]
-    tensors = ModelTensors(inventory, optimizer, scheduler)
     state = StateAverager(GlobalCopies(tensors, fragments), Buffers(inventory.buffers))
     place = Place(first_head(state))
     method = Turns(

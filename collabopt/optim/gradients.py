@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from collabopt.errors import ConfigError
+from collabopt.node.placement import local
 from collabopt.optim.precision import under_scaler
 from collabopt.optim.state.tensors import Gradients
 
@@ -37,15 +38,19 @@ def are_finite(gradients: Gradients) -> bool:
     return math.isfinite(summary) or all(gradient.isfinite().all() for gradient in present)
 
 
-def clip_factor(gradients: Iterable[torch.Tensor], max_norm: float) -> float:
-    """As `clip_grad_norm_` scales, with a norm that does not depend on the number of threads."""
+def norm_of(gradients: Iterable[torch.Tensor]) -> float:
+    """It does not depend on the number of threads."""
     norms = []
     for gradient in gradients:
         pieces = torch.split(gradient.reshape(-1), NORM_CHUNK) if gradient.is_cpu else [gradient]
         dtype = torch.float32 if gradient.is_mps else torch.float64
         norms += [torch.linalg.vector_norm(piece, dtype=dtype) for piece in pieces]
-    total = math.hypot(*torch.stack([norm.to(norms[0].device) for norm in norms]).tolist()) if norms else 0.0
-    return min(max_norm / (total + 1e-6), 1.0)
+    return math.hypot(*torch.stack([norm.to(norms[0].device) for norm in norms]).tolist()) if norms else 0.0
+
+
+def clip_factor(norm: float, max_norm: float) -> float:
+    """As `clip_grad_norm_` scales."""
+    return min(max_norm / (norm + 1e-6), 1.0)
 
 
 class OldGradients:
@@ -55,7 +60,7 @@ class OldGradients:
         self._seen: list[tuple[torch.Tensor, weakref.ref[torch.Tensor], int]] = []
 
     def note(self, groups: Iterable[dict[str, Any]]) -> None:
-        held = [p for group in groups for p in group["params"] if p.grad is not None and p.grad.any()]
+        held = [p for group in groups for p in group["params"] if p.grad is not None and local(p.grad).any()]
         self._seen = [(p, weakref.ref(p.grad), p.grad._version) for p in held]
 
     def are_still_there(self) -> bool:

@@ -38,6 +38,11 @@ def while_waiting(callback: Callable[[], object]) -> Iterator[None]:
         _while_waiting.reset(token)
 
 
+def keep_waiting() -> None:
+    """For a wait on this thread to call every 0.2 s. It may raise, to end the wait."""
+    _while_waiting.get()()
+
+
 class Membership:
     def __init__(self, connection: Connection, run_id: str, engine: Engine, *, may_found: bool) -> None:
         self._connection, self._run_id, self._engine = connection, run_id, engine
@@ -102,9 +107,10 @@ class Membership:
         assert self._member is not None
         download = asyncio.run_coroutine_threadsafe(self._member.refresh(), self._connection.loop)
         try:
-            while not wait([download], INTERRUPT_CHECK).done:
-                self._engine.raise_error()
-                _while_waiting.get()()
+            with self._engine.mailbox.errands.refused():
+                while not wait([download], INTERRUPT_CHECK).done:
+                    self._engine.raise_error()
+                    keep_waiting()
             self._engine.raise_error()
             return download.result()
         finally:
@@ -121,7 +127,7 @@ class Membership:
                     with lock:
                         ready = lock.wait_for(condition, INTERRUPT_CHECK)
                         before, reason = reason, reason if ready else self._engine.reason_to_wait()
-                    _while_waiting.get()()
+                    keep_waiting()
                     if ready:
                         break
                     if before is None:

@@ -35,6 +35,9 @@ class Interrupted:
             self._pressed = True
             signal.raise_signal(signal.SIGINT)
 
+    def is_completed(self):
+        return self._work.is_completed()
+
 
 class Node:
     """All ranks, led by the first, until `arrange` says otherwise."""
@@ -55,6 +58,15 @@ class Node:
         if self.rank >= 0:
             self._cleanup.callback(dist.destroy_process_group, self.group)
         return self.rank >= 0
+
+    def arrange_apart(self, nodes):
+        """Called on all ranks: each is a member of one of these nodes, which its first rank leads."""
+        groups = [dist.new_group(members, timeout=timedelta(seconds=PATIENCE)) for members in nodes]
+        dist.barrier()
+        [self.group] = [group for group in groups if dist.get_rank(group) >= 0]
+        self._cleanup.callback(dist.destroy_process_group, self.group)
+        self.leader, self.size, self.rank = 0, self.group.size(), self.group.rank()
+        self.leads = self.rank == 0
 
     def shorten_timeout(self):
         """Once the ranks are together, so that a busy machine does not trip it."""
@@ -123,7 +135,7 @@ class Node:
 
             return collective
 
-        positions = {"broadcast": 0, "all_reduce": 0, "all_gather": 1}
+        positions = {"broadcast": 0, "all_reduce": 0, "reduce": 0, "all_gather": 1}
         with mock.patch.multiple(dist, **{name: spy(name, at) for name, at in positions.items()}):
             yield calls
 

@@ -206,7 +206,7 @@ def test_only_the_leader_builds_the_inner_optimizer_and_has_its_attributes(node)
         assert built == [opt.opt] and opt.run_id == RUN and opt.last_round is None
         return
     assert not built and not hasattr(opt, "last_round")
-    for ask in (lambda: opt.opt, lambda: opt.run_id, opt.state_dict):
+    for ask in (lambda: opt.opt, lambda: opt.run_id):
         with pytest.raises(AttributeError, match="Ask rank 2") as caught:
             ask()
         assert isinstance(caught.value, CollaboptError)

@@ -2,41 +2,28 @@
 
 import logging
 import os
-import threading
-from collections.abc import Callable
-from concurrent.futures import CancelledError
-from typing import TYPE_CHECKING, Annotated, Any
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
 
 import torch
-from pydantic import Field
 
-from collabopt.config import Config
-from collabopt.errors import ConfigError
+from collabopt.errors import ConfigError, StateError
 from collabopt.node.faults import LeaderOnlyError
 from collabopt.node.meeting import Meeting
 from collabopt.node.ranks import Ranks
-from collabopt.optim.base import SwarmOptimizer, batch_size_of, check_optimizer
+from collabopt.optim.base import batch_size_of, check_optimizer, undone_on_failure
+from collabopt.optim.checkpoint import FORMAT
 from collabopt.optim.collaborative import CollaborativeOptimizer
-from collabopt.optim.ddp.agreement import RankSpec, agree, check_wrapper, wrapper_of
-from collabopt.optim.ddp.lockstep import Lockstep
-from collabopt.optim.ddp.replica import Replica
-from collabopt.optim.ddp.roles import Follower, Leader, Role
-from collabopt.optim.diloco import DiLoCo
-from collabopt.optim.membership import while_waiting
-from collabopt.optim.settings import Positive, Whole
+from collabopt.optim.ddp.agreement import wrapper_of
+from collabopt.optim.ddp.node import Node
+from collabopt.optim.ddp.roles import Inner, Role, leader_of
+from collabopt.optim.ddp.settings import INNERS, NodeSettings
+from collabopt.optim.ddp.sharding import group_of_mesh, reshard, sharded_modules
 from collabopt.optim.state.model import Inventory
-from collabopt.optim.state.tensors import ModelTensors
 from collabopt.optim.wrapper import OptimizerWrapper
 
 log = logging.getLogger(__name__)
-
-
-class NodeSettings(Config):
-    """What followers use too. The inner optimizer checks the rest, on the leader."""
-
-    authoritative_rank: Whole
-    batch_size_per_step: Positive | None
-    max_grad_norm: Annotated[float, Field(gt=0)] | None
 
 
 class DDPOptimizer(OptimizerWrapper):
@@ -47,13 +34,14 @@ class DDPOptimizer(OptimizerWrapper):
             peer=peer, run_id="my-run", target_batch_size=4096, batch_size_per_step=32,
         )
 
-    Every rank calls the constructor and `step()`, and nothing else is collective. `model` may be wrapped in
-    DDP or not. Without `torch.distributed`, this behaves as the inner optimizer.
+    Every rank calls the constructor and `step()`. `model` may be plain, wrapped in DDP, or sharded by
+    `fully_shard`. Without `torch.distributed`, this behaves as the inner optimizer.
 
     Args:
-        inner: the class of the leader's optimizer, `CollaborativeOptimizer` or `DiLoCo`.
-        process_group: the node's ranks. By default the DDP wrapper's, or else all.
+        inner: the class of the leader's optimizer: `CollaborativeOptimizer`, `DiLoCo` or `HivemindOptimizer`.
+        process_group: the node's ranks. By default those that the model is wrapped or sharded on, or all.
         authoritative_rank: the leader, counted inside `process_group`.
+        shard_optimizer: have each rank keep the optimizer's state for, and step, only its share.
         **kwargs: for the inner optimizer. `batch_size_per_step` is one rank's.
     """
 
@@ -62,120 +50,67 @@ class DDPOptimizer(OptimizerWrapper):
         model: torch.nn.Module,
         optimizer: torch.optim.Optimizer,
         *,
-        inner: Callable[..., SwarmOptimizer] = CollaborativeOptimizer,
+        inner: Callable[..., Inner] = CollaborativeOptimizer,
         process_group: "torch.distributed.ProcessGroup | None" = None,
         authoritative_rank: int = 0,
+        shard_optimizer: bool = False,
         **kwargs: Any,
     ) -> None:
         super().__init__(optimizer)
         self._model, self._inner, self._kwargs = model, inner, kwargs
-        self._all_ranks_step = isinstance(inner, type) and issubclass(inner, DiLoCo)
-        self._opt: SwarmOptimizer | None = None
+        self._opt: Inner | None = None
+        self._node: Node | None = None
         self._role: Role
-        self._wrapper = wrapper_of(model)
-        if process_group is None and self._wrapper is not None:
-            process_group = self._wrapper.process_group
-        self._ranks = Ranks.of(process_group, _home_of(model))
-        try:
+        reshard(shards := sharded_modules(model))
+        if process_group is None and (wrapper := wrapper_of(model)) is not None:
+            process_group = wrapper.process_group
+        elif process_group is None and shards:
+            process_group = group_of_mesh(model)
+        self._ranks = Ranks.of(process_group, _home_of(model), even_alone=bool(shards))
+        options = {**kwargs, "authoritative_rank": authoritative_rank, "shard_optimizer": shard_optimizer}
+        with undone_on_failure(optimizer):
             if self._ranks is None:
-                self._start_alone(authoritative_rank)
+                self._start_alone(options)
             else:
                 with self._ranks.collectively("DDPOptimizer()"):
-                    self._start_together(self._ranks, authoritative_rank)
-        except BaseException:
-            if self._opt is not None:
-                self._opt.shutdown()
-            raise
+                    self._start_together(self._ranks, options)
 
-    def _create_optimizer(self) -> SwarmOptimizer:
-        """Called on the leader alone. If it has followers, on another thread, so it may use no collective."""
+    def _create_optimizer(self) -> Inner:
+        """Called on the leader alone, perhaps on another thread, so it may use no collective."""
         return self._inner(self._model, self._optimizer, **self._kwargs)
 
-    def _check(self, leader: int, size: int) -> None:
-        check_optimizer(self._optimizer)
-        if not callable(self._inner) or (
-            isinstance(self._inner, type) and not issubclass(self._inner, SwarmOptimizer)
-        ):
-            raise ConfigError(f"inner={self._inner!r} cannot work: give CollaborativeOptimizer or DiLoCo.")
-        shared = {name: self._kwargs.get(name) for name in ("batch_size_per_step", "max_grad_norm")}
-        self._settings = NodeSettings.checked(authoritative_rank=leader, **shared)
-        if not 0 <= leader < size:
-            raise ConfigError(
-                f"authoritative_rank={leader} cannot work: it counts inside the process group, "
-                f"whose ranks are 0 to {size - 1}."
-            )
+    def _create_checked(self) -> Inner:
+        created = self._create_optimizer()
+        if not isinstance(created, Inner):
+            raise ConfigError(f"inner gave a {type(created).__name__}. Give {INNERS}.")
+        return created
 
-    def _start_alone(self, leader: int) -> None:
-        self._check(leader, 1)
+    def _start_alone(self, options: dict[str, Any]) -> None:
+        check_optimizer(self._optimizer)
+        self._settings = NodeSettings.of(self._inner, 1, options)
         if os.environ.get("WORLD_SIZE", "1") != "1" and not torch.distributed.is_initialized():
             log.warning(
                 "torch.distributed is not initialised, so each rank joins as a peer of its own. "
                 "Call torch.distributed.init_process_group() first to make them one."
             )
-        self._lead(self._create_optimizer())
-
-    def _start_together(self, ranks: Ranks, leader: int) -> None:
-        Meeting(ranks, "check its arguments").hold(lambda: self._prepare(ranks, leader))
-        agree(ranks, self._spec())
-        meeting = Meeting(ranks, "join the run")
-        meeting.hold(lambda: self._join(meeting) if ranks.rank == leader else None)
-        self._lockstep = Lockstep(ranks, leader, self._role, self._replica, wrapped=self._wrapper is not None)
-        self._lockstep.begin()
-
-    def _prepare(self, ranks: Ranks, leader: int) -> None:
-        self._check(leader, ranks.size)
-        if self._wrapper is not None:
-            check_wrapper(self._wrapper, ranks)
         inventory = Inventory.of(self._model, self._optimizer)
-        self._replica = Replica(ranks, leader, inventory, self._optimizer)
-        if ranks.rank != leader:
-            tensors = None
-            if self._all_ranks_step:
-                tensors = ModelTensors(inventory, self._optimizer, self._kwargs.get("scheduler"))
-            self._role = Follower(inventory, tensors, self._settings.max_grad_norm)
+        self._opt = self._create_checked()
+        self._role = leader_of(self._opt, inventory)
 
-    def _spec(self) -> RankSpec:
-        settings: dict[str, object] = {
-            "inner": "DiLoCo" if self._all_ranks_step else "not DiLoCo",
-            "authoritative_rank": self._settings.authoritative_rank,
-            "the model": "not wrapped" if self._wrapper is None else "wrapped in DDP",
-            **self._replica.hyperparameters.settings,
-        }
-        if self._wrapper is not None:
-            settings["batch_size_per_step, under the DDP wrapper,"] = self._settings.batch_size_per_step
-        if self._all_ranks_step:
-            settings["max_grad_norm"] = self._settings.max_grad_norm
-            settings["scheduler"] = "not given" if self._kwargs.get("scheduler") is None else "given"
-        return RankSpec(
-            tensors=self._replica.inventory.specs, settings={name: str(v) for name, v in settings.items()}
-        )
+    def _start_together(self, ranks: Ranks, options: dict[str, Any]) -> None:
+        def prepare() -> None:
+            check_optimizer(self._optimizer)
+            self._settings = NodeSettings.of(self._inner, ranks.size, options)
+            self._node = Node(ranks, self._model, self._optimizer, self._settings, options.get("scheduler"))
 
-    def _join(self, meeting: Meeting) -> None:
-        given_up = threading.Event()
+        Meeting(ranks, "check its arguments").hold(prepare)
+        assert self._node is not None
+        self._node.join(self._create_checked, options.get("peer"))
+        self._opt, self._role = self._node.inner, self._node.role
 
-        def check() -> None:
-            if given_up.is_set():  # no Ctrl-C reaches that thread
-                raise CancelledError
-
-        try:
-            with while_waiting(check):
-                created = meeting.wait_for(self._create_optimizer, undo=lambda late: late.shutdown())
-        except BaseException:
-            given_up.set()
-            raise
-        self._lead(created)
-        if isinstance(created, DiLoCo) != self._all_ranks_step:
-            raise ConfigError(
-                f"The leader has built a {type(created).__name__}, which its followers do not expect. "
-                "Pass that class itself as inner, and its options to DDPOptimizer."
-            )
-
-    def _lead(self, created: object) -> None:
-        if not isinstance(created, SwarmOptimizer):
-            raise ConfigError(
-                f"inner gave a {type(created).__name__}. Give CollaborativeOptimizer or DiLoCo."
-            )
-        self._opt, self._role = created, Leader(created)
+    @property
+    def _is_sharded(self) -> bool:
+        return self._node is not None and self._node.sharded
 
     @property
     def is_leader(self) -> bool:
@@ -183,7 +118,7 @@ class DDPOptimizer(OptimizerWrapper):
         return self._opt is not None
 
     @property
-    def opt(self) -> SwarmOptimizer:
+    def opt(self) -> Inner:
         """The inner optimizer, on the leader."""
         return self._leaders("opt")
 
@@ -202,7 +137,7 @@ class DDPOptimizer(OptimizerWrapper):
 
         `batch_size` is this rank's. An error on any rank is raised on all.
         """
-        if self._ranks is None:
+        if self._node is None:
             return self.opt.step(closure, batch_size=batch_size)
         loss = None
 
@@ -214,26 +149,52 @@ class DDPOptimizer(OptimizerWrapper):
                     loss = closure()
             return batch_size_of(batch_size, self._settings.batch_size_per_step)
 
+        with self._collectively("step()"):
+            self._node.step(prepare)
+        return loss
+
+    def sync_buffers(self) -> None:
+        """Give every rank the leader's buffers now, as before an evaluation. Every rank must call it."""
+        if self._node is not None:
+            with self._collectively("sync_buffers()"):
+                self._node.sync_buffers()
+
+    @contextmanager
+    def _collectively(self, call: str) -> Iterator[None]:
+        assert self._ranks is not None
         try:
-            with self._ranks.collectively("step()"):
-                self._lockstep.step(prepare)
+            with self._ranks.collectively(call):
+                yield
         finally:
             if self._ranks.lost:
                 self.shutdown()
-        return loss
 
     def load_state_from_peers(self) -> bool:
         """Load on the leader; followers get the result at the next step. On a follower it gives False."""
-        return self._opt is not None and self._opt.load_state_from_peers()
+        return self._role.load_state_from_peers()
 
     def state_dict(self) -> dict[str, Any]:
-        """On the leader, a copy of everything needed to resume."""
-        return self._leaders("state_dict()").state_dict()
+        """On the leader, a copy of everything needed to resume. On a sharded node every rank must call it.
+
+        A follower gets a note that says so, since frameworks ask every rank and save only one's answer.
+        """
+        if self._node is not None and self._node.sharded:
+            with self._collectively("state_dict()"):
+                saved = self._node.gather_state()
+        else:
+            saved = self._opt.state_dict() if self._opt is not None else None
+        return (
+            {"format": FORMAT, "held_by_rank": self._settings.authoritative_rank} if saved is None else saved
+        )
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load on the leader; followers get the result at the next step. On a follower it does nothing."""
-        if self._opt is not None:
-            self._opt.load_state_dict(state_dict)
+        if self.is_leader and isinstance(state_dict, dict) and "held_by_rank" in state_dict:
+            raise StateError(
+                "This state cannot be loaded: a follower saved it, and followers hold none.\n"
+                f"Load the one from rank {state_dict['held_by_rank']}, and save under `if opt.is_leader:`."
+            )
+        self._role.load_state_dict(state_dict)
 
     def is_alive(self) -> bool:
         """Whether the node is in the run. A follower knows only of its own shutdown, and of a lost rank."""
@@ -243,7 +204,7 @@ class DDPOptimizer(OptimizerWrapper):
         """Leave the run, without waiting for any rank. A later `step()` raises on all."""
         self._role.shutdown()
 
-    def _leaders(self, name: str) -> SwarmOptimizer:
+    def _leaders(self, name: str) -> Inner:
         if self._opt is None:
             assert self._ranks is not None
             ranks = self._ranks

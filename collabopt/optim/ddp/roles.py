@@ -1,10 +1,14 @@
 """What the leader and a follower each do with a batch, before the ranks meet."""
 
+from collections import deque
 from collections.abc import Callable
-from typing import NamedTuple, Protocol
+from functools import partial
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 from collabopt.errors import NetworkError
-from collabopt.optim.base import SwarmOptimizer
+from collabopt.node.placement import local
+from collabopt.optim import checkpoint
+from collabopt.optim.base import MAX_BATCH, SwarmOptimizer
 from collabopt.optim.gradients import are_finite
 from collabopt.optim.membership import while_waiting
 from collabopt.optim.methods.inner_step import InnerStep
@@ -12,7 +16,31 @@ from collabopt.optim.state.buffers import Buffers
 from collabopt.optim.state.global_copies import GlobalCopies
 from collabopt.optim.state.model import Inventory
 from collabopt.optim.state.tensors import ModelTensors
+from collabopt.optim.state.tree import host_copy, map_tensors
 from collabopt.optim.state_averager import Changes
+
+
+@runtime_checkable
+class Inner(Protocol):
+    """What a node needs of its leader's optimizer."""
+
+    @property
+    def local_epoch(self) -> int: ...
+
+    @property
+    def state_version(self) -> int: ...
+
+    def step(self, closure: Callable[[], Any] | None = None, *, batch_size: int | None = None) -> Any: ...
+
+    def load_state_from_peers(self) -> bool: ...
+
+    def state_dict(self) -> dict[str, Any]: ...
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None: ...
+
+    def is_alive(self) -> bool: ...
+
+    def shutdown(self) -> None: ...
 
 
 class Position(NamedTuple):
@@ -26,11 +54,20 @@ UNKNOWN = Position(version=-1, epoch=0)
 class Role(Protocol):
     @property
     def tensors(self) -> ModelTensors | None:
-        """The optimizer and schedule, if every rank takes steps of its own with them."""
+        """The optimizer and schedule, if every rank steps the whole model with them."""
 
     @property
     def position(self) -> Position:
         """Where this rank's weights are."""
+
+    def has_left(self, version: int) -> bool:
+        """Whether the weights have moved from that version, or are about to."""
+
+    def room(self) -> int:
+        """As far as this rank goes, the node may keep fewer samples than this from its leader."""
+
+    def defer(self, samples: int) -> None:
+        """The node keeps a batch of that many."""
 
     def take_batch(self, samples: int | None, keep_alive: Callable[[], None]) -> None:
         """`samples` are the whole node's. With None, the batch is dropped."""
@@ -41,39 +78,114 @@ class Role(Protocol):
     def caught_up(self, position: Position) -> None:
         """The ranks now hold the leader's state."""
 
+    def load_state_from_peers(self) -> bool: ...
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None: ...
+
     def is_alive(self) -> bool: ...
 
     def shutdown(self) -> None: ...
 
 
 class Leader:
-    def __init__(self, optimizer: SwarmOptimizer) -> None:
-        self._optimizer = optimizer
-        held = optimizer._engine.state.tensors
-        self.tensors = held.local if isinstance(held, GlobalCopies) else None
+    """A sharded node's leader cannot change weights alone, so its loads wait for the next collective call."""
+
+    def __init__(self, optimizer: SwarmOptimizer, *, sharded: bool) -> None:
+        self._optimizer, self._engine, self._sharded = optimizer, optimizer._engine, sharded
+        held = self._engine.state.tensors
+        stepped = held.local if isinstance(held, GlobalCopies) else None
+        self.tensors = stepped if isinstance(stepped, ModelTensors) else None
+        self._loads: deque[Callable[[], None]] = deque()
+        self.room, self.defer = self._engine.room, self._engine.defer
+        self.changes_since = self._engine.state.changes_since
+        self.is_alive, self.shutdown = optimizer.is_alive, optimizer.shutdown
 
     @property
     def position(self) -> Position:
         return Position(self._optimizer.state_version, self._optimizer.local_epoch)
 
+    def has_left(self, version: int) -> bool:
+        return bool(self._loads) or self._optimizer.state_version != version
+
     def take_batch(self, samples: int | None, keep_alive: Callable[[], None]) -> None:
         with while_waiting(keep_alive):
+            self.finish_loading()
             if samples is None:
                 self._optimizer._step(None)
             else:
                 self._optimizer.step(batch_size=samples)
 
+    def caught_up(self, position: Position) -> None:
+        pass
+
+    def load_state_from_peers(self) -> bool:
+        if not self._sharded:
+            return self._optimizer.load_state_from_peers()
+        if found := self._optimizer._download():
+            self._loads.append(self._optimizer._apply_download)
+        return found
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if not self._sharded:
+            self._optimizer.load_state_dict(state_dict)
+            return
+        self._engine.raise_error()
+        checkpoint.snapshot_of(state_dict, self._engine)
+        self._loads.append(partial(self._optimizer.load_state_dict, map_tensors(state_dict, host_copy)))
+
+    def finish_loading(self) -> None:
+        while self._loads:
+            self._loads.popleft()()
+
+
+class ForeignLeader:
+    """Leads an optimizer of which only the public members are known, so anything may have changed."""
+
+    tensors = None
+
+    def __init__(self, optimizer: Inner, inventory: Inventory) -> None:
+        self._optimizer, self._buffers = optimizer, Buffers(inventory.buffers)
+        self._loaded = False
+        self.is_alive, self.shutdown = optimizer.is_alive, optimizer.shutdown
+
+    @property
+    def position(self) -> Position:
+        return Position(self._optimizer.state_version, self._optimizer.local_epoch)
+
+    def has_left(self, version: int) -> bool:
+        return self._optimizer.state_version != version
+
+    def room(self) -> int:
+        return 0
+
+    def defer(self, samples: int) -> None:
+        raise AssertionError("there is never room")
+
+    def take_batch(self, samples: int | None, keep_alive: Callable[[], None]) -> None:
+        loaded, self._loaded = self._loaded, False
+        if samples is not None:
+            with while_waiting(keep_alive):
+                self._optimizer.step(batch_size=samples)
+        elif loaded:
+            self._buffers.restore()
+
     def changes_since(self, version: int) -> Changes:
-        return self._optimizer._engine.state.changes_since(version)
+        return Changes(loaded=True, parameters=frozenset())
 
     def caught_up(self, position: Position) -> None:
         pass
 
-    def is_alive(self) -> bool:
-        return self._optimizer.is_alive()
+    def load_state_from_peers(self) -> bool:
+        if found := self._optimizer.load_state_from_peers():
+            self._note_load()
+        return found
 
-    def shutdown(self) -> None:
-        self._optimizer.shutdown()
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._optimizer.load_state_dict(state_dict)
+        self._note_load()
+
+    def _note_load(self) -> None:
+        self._loaded, self._buffers.kept = True, self._buffers.copy()
 
 
 class Follower:
@@ -84,6 +196,15 @@ class Follower:
         self._inner_step = None if tensors is None else InnerStep(tensors, max_grad_norm)
         self._trained, self._buffers = inventory.trained, Buffers(inventory.buffers)
         self._alive = True
+
+    def has_left(self, version: int) -> bool:
+        return False
+
+    def room(self) -> int:
+        return MAX_BATCH // 2 if self._alive else 0
+
+    def defer(self, samples: int) -> None:
+        pass
 
     def take_batch(self, samples: int | None, keep_alive: Callable[[], None]) -> None:
         if not self._alive:
@@ -98,7 +219,8 @@ class Follower:
     def _use_gradients(self) -> bool:
         if self._inner_step is not None:
             return self._inner_step()
-        return not self._buffers.numel or are_finite([p.grad for p in self._trained.values()])
+        gradients = (p.grad for p in self._trained.values() if p.grad is not None)
+        return not self._buffers.numel or are_finite(list(map(local, gradients)))
 
     def changes_since(self, version: int) -> Changes:
         return Changes(loaded=False, parameters=frozenset())
@@ -106,8 +228,20 @@ class Follower:
     def caught_up(self, position: Position) -> None:
         self.position, self._buffers.kept = position, self._buffers.copy()
 
+    def load_state_from_peers(self) -> bool:
+        return False
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        pass
+
     def is_alive(self) -> bool:
         return self._alive
 
     def shutdown(self) -> None:
         self._alive = False
+
+
+def leader_of(optimizer: Inner, inventory: Inventory, *, sharded: bool = False) -> Leader | ForeignLeader:
+    if isinstance(optimizer, SwarmOptimizer):
+        return Leader(optimizer, sharded=sharded)
+    return ForeignLeader(optimizer, inventory)

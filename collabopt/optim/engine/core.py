@@ -56,14 +56,31 @@ class Engine:
 
     def step(self, samples: int | None) -> Waits:
         """Count the batch whose gradients the model holds. With `None`, drop it."""
-        if samples is not None:
-            self._pace.batch_ended(samples)
+        deferred, self.place.deferred = self.place.deferred, 0
+        if samples is not None and samples > deferred:
+            self._pace.batch_ended(samples - deferred)
         with self._inside():
             if samples is None:
                 self.state.buffers.restore()
             else:
                 yield from self.method.take_batch(samples)
             yield from self._settle(joining=False)
+
+    def room(self) -> int:
+        """A node's ranks may keep fewer samples than this to themselves, with no `step` and no loss."""
+        place, method = self.place, self.method
+        with place.lock:
+            busy = place.has_due(method.due_epoch()) or method.untidy() or self.mailbox.errands
+            well = place.error is None and place.arrived and not place.torn
+            return method.room() if well and place.awaited and not busy else 0
+
+    def defer(self, samples: int) -> None:
+        """The ranks keep a batch. The next `step` counts it, along with its own."""
+        self._pace.batch_ended(samples)
+        self._pace.batch_began()
+        with self.place.lock:
+            self.place.deferred += samples
+        self.place.wake_network()
 
     @contextmanager
     def _inside(self) -> Iterator[None]:
@@ -84,12 +101,13 @@ class Engine:
             raise self.place.error
 
     def _settle(self, *, joining: bool) -> Waits:
-        place, method = self.place, self.method
+        place, method, errands = self.place, self.method, self.mailbox.errands
         # Once the weights have moved the caller gets them, even if the next round is already called.
         moved = joining
 
         def has_work() -> bool:
-            return place.has_due(place.head.epoch if joining else method.due_epoch()) or method.untidy()
+            due = place.head.epoch if joining else method.due_epoch()
+            return place.has_due(due) or method.untidy() or bool(errands)
 
         def is_free() -> bool:
             return place.arrived and (moved or not method.must_wait())
@@ -101,6 +119,7 @@ class Engine:
             if busy:
                 moved |= self.apply_due(everything=joining)
                 method.tidy()
+                errands.serve()
             elif free:
                 return
             else:

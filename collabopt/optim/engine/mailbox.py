@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from collabopt.errors import StateError
+from collabopt.optim.engine.errands import Errands
 from collabopt.optim.engine.method import Method
 from collabopt.optim.engine.pace import Pace
 from collabopt.optim.engine.place import Place
@@ -17,6 +18,10 @@ from collabopt.swarm.replica import Contribution, Offer, Snapshot, Work
 
 BACKLOG_BYTES, BACKLOG_COMMITS = 128 << 20, 2
 """What is queued for a trainer that has stopped calling `step`: whichever is more."""
+ERRAND_SECONDS, ERRAND_BATCHES = 5.0, 3
+"""How long a newcomer is kept waiting for a sharded node's next step: whichever is more."""
+AMPLE_GRACE = 1.25
+"""In batches. Under such a grace, the batch under way ends in time."""
 
 
 class Mailbox:
@@ -25,6 +30,7 @@ class Mailbox:
     ) -> None:
         self.spec, self.min_peers = spec, min_peers
         self._state, self._place, self._pace, self._method = state, place, pace, method
+        self.errands = Errands(place)
 
     @contextmanager
     def _changing(self) -> Iterator[Place]:
@@ -57,7 +63,7 @@ class Mailbox:
 
     def call(self, grace: float) -> float:
         with self._changing() as place:
-            place.called = True
+            place.called, place.awaited = True, grace >= AMPLE_GRACE * self._pace.batch_seconds
             worth_it = not self.resting and self._pace.will_finish(self._method.batches_to_go(), grace)
             return grace if worth_it else 0.0
 
@@ -106,6 +112,13 @@ class Mailbox:
     # Whole states
 
     def snapshot(self) -> Snapshot:
+        with self._state.lock:
+            if self._state.tensors.at_hand:
+                return self._snapshot()
+        patience = max(ERRAND_SECONDS, ERRAND_BATCHES * self._pace.batch_seconds)
+        return self.errands.ask(self._snapshot, patience)
+
+    def _snapshot(self) -> Snapshot:
         with self._state.lock:
             with self._place.lock:
                 load, applied = self._place.load, self._place.applied

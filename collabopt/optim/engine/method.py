@@ -48,6 +48,9 @@ class Method(Protocol):
     def must_wait(self) -> bool:
         """Whether another batch would be wasted before the round has gone further."""
 
+    def room(self) -> int:
+        """With this many more samples, a step would have more to do than to count them."""
+
     def holding(self) -> tuple[int, bool]:
         """The samples for the next round, and whether this peer wants that round called."""
 

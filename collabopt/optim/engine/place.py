@@ -31,6 +31,8 @@ class Place:
 
         # From the network thread
         self.arrived = self.called = self.sealed = False
+        self.awaited = True
+        """Whether a called round waits for one more of this peer's batches, judging by the last round."""
         self.tally: Tally | None = None
         self.waiting_for: str | None = None
         self.error: BaseException | None = None
@@ -40,6 +42,8 @@ class Place:
         self.inside = False
         """The trainer is in a call on the optimizer, so the queue is being applied."""
         self.resting = False
+        self.deferred = 0
+        """Samples that a node's ranks hold, and will hand over with a later batch."""
         self.audit: Audit | None = None
         self.torn = False
         """An interrupt or an error came in the middle of an update, so the state may match no commit."""

@@ -4,6 +4,7 @@ A batch for round R counts only if it was computed on the weights of commit R - 
 commit R - 2: sealing round R opens the window of R + 1, and only then is commit R - 1 applied.
 """
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -15,9 +16,10 @@ from collabopt.optim.engine.method import Waits
 from collabopt.optim.engine.pace import Pace
 from collabopt.optim.engine.place import Place
 from collabopt.optim.exchange import exchange_for
-from collabopt.optim.gradients import DropCounter, are_finite, clip_factor
+from collabopt.optim.gradients import DropCounter, are_finite, clip_factor, norm_of
 from collabopt.optim.methods.window import Window
-from collabopt.optim.state.tensors import ModelTensors
+from collabopt.optim.state.access import Access
+from collabopt.optim.state.tensors import Gradients
 from collabopt.optim.state.tree import Tree
 from collabopt.optim.state_averager import StateAverager
 from collabopt.swarm.history import Entry
@@ -27,7 +29,7 @@ from collabopt.swarm.replica import Contribution, Offer
 class Accumulation:
     def __init__(
         self,
-        model: ModelTensors,
+        model: Access,
         state: StateAverager,
         place: Place,
         pace: Pace,
@@ -39,8 +41,7 @@ class Accumulation:
     ) -> None:
         self._model, self._state, self._place, self._pace = model, state, place, pace
         self._target, self._max_grad_norm, self._lag = target, max_grad_norm, int(overlap)
-        trained = list(model.inventory.trained.values())
-        shapes, device = [parameter.shape for parameter in trained], trained[0].device
+        shapes, device = [parameter.shape for parameter in model.inventory.trained.values()], model.device
         self.exchanges = [exchange_for(codec, shapes, len(shapes) + state.buffers.numel, device)]
         self._new_window: Callable[[], Window] = lambda: Window(shapes, device)
         self._front, self._back = self._new_window(), self._new_window()
@@ -50,17 +51,19 @@ class Accumulation:
         """A failed call may have let another peer apply this epoch, and stop there. Then so must we."""
         self._drops = DropCounter()
         self._peeked: tuple[int, tuple[float, ...]] = (-1, ())
+        self.fetch: Callable[[], Gradients] | None = None
+        """Set by a node whose ranks check and keep its batches. They are fetched only once they count, so
+        that a round waits for them however long that takes."""
 
     # On the training thread
 
     def take_batch(self, samples: int) -> Waits:
         place, buffers = self._place, self._state.buffers
-        gradients = self._model.gather()
+        gradients = () if self.fetch else self._model.gather()
         if not are_finite(gradients):
             self._drops.dropped()
             buffers.restore()
             return
-        present = [gradient is not None for gradient in gradients]
         hyperparameters, kept = self._hyperparameters(), buffers.copy()
         while True:
             self.tidy()
@@ -71,7 +74,7 @@ class Accumulation:
                     return
                 if not self.untidy() and (self._lag or not place.sealed):
                     window = self._back if place.sealed else self._front
-                    first = window.count(samples, present, buffers.kept, kept)
+                    first = window.count(samples, buffers.kept, kept)
                     window.hyperparameters = hyperparameters[self._open_round() > place.applied.epoch + 1]
                     break
             # The round went without this batch. Should the attempt fail, the batch still counts.
@@ -80,7 +83,7 @@ class Accumulation:
                 return
         buffers.kept = kept
         with self._adding(window):
-            window.add(gradients, samples, first=first)
+            window.add(self.fetch() if self.fetch else gradients, samples, first=first)
         self._pace.counted()
 
     def _hyperparameters(self) -> tuple[tuple[float, ...], tuple[float, ...]]:
@@ -124,7 +127,7 @@ class Accumulation:
         with torch.no_grad():
             extras = self.exchanges[0].decode(entry.result, scratch.total)
             if self._max_grad_norm is not None:
-                scratch.total.mul_(clip_factor([scratch.total], self._max_grad_norm))
+                scratch.total.mul_(clip_factor(norm_of([scratch.total]), self._max_grad_norm))
         present = extras[:count].tolist()
         gradients = [view if weight else None for view, weight in zip(scratch.views, present, strict=True)]
         self._state.stepped(self._model.inventory.trained)
@@ -162,14 +165,25 @@ class Accumulation:
         own, tally = self._front.samples, place.current_tally
         return place.called or (own > 0 and own + (tally.samples if tally else 0) >= self._target)
 
+    def room(self) -> int:
+        place, tally = self._place, self._place.current_tally
+        if self._lag and place.sealed:
+            return math.ceil(self._fraction * self._target) - self._back.samples
+        return 0 if place.called else self._target - self._front.samples - (tally.samples if tally else 0)
+
     def holding(self) -> tuple[int, bool]:
-        return self._front.samples, self._front.samples > 0
+        place, samples = self._place, self._front.samples
+        if place.awaited and not place.sealed and not self._is_stale():
+            samples += place.deferred
+        return samples, samples > 0
 
     def batches_to_go(self) -> int:
         return 1
 
     def seal(self) -> Offer | None:
         window = self._front
+        if self._place.deferred:
+            self._place.awaited = False
         if not window.samples:
             return None
         source = window.source(self._state.buffers)

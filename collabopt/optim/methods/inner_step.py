@@ -1,11 +1,11 @@
 """DiLoCo's local step. It needs no network, so every rank of a node can take it."""
 
-from collabopt.optim.gradients import DropCounter, are_finite, clip_factor
-from collabopt.optim.state.tensors import ModelTensors
+from collabopt.optim.gradients import DropCounter, are_finite, clip_factor, norm_of
+from collabopt.optim.state.access import Access
 
 
 class InnerStep:
-    def __init__(self, model: ModelTensors, max_grad_norm: float | None) -> None:
+    def __init__(self, model: Access, max_grad_norm: float | None) -> None:
         self._model, self._max_grad_norm = model, max_grad_norm
         self._drops = DropCounter()
 
@@ -16,7 +16,7 @@ class InnerStep:
             self._drops.dropped()
             return False
         if self._max_grad_norm is not None:
-            factor = clip_factor((g for g in gradients if g is not None), self._max_grad_norm)
+            factor = clip_factor(norm_of(g for g in gradients if g is not None), self._max_grad_norm)
             if factor < 1:
                 gradients = [
                     None if gradient is None else gradient.detach() * factor for gradient in gradients

@@ -20,10 +20,11 @@ from collabopt.optim.engine.place import Place
 from collabopt.optim.exchange import exchange_for
 from collabopt.optim.exchange.base import Source, Vector, new_vector
 from collabopt.optim.methods.inner_step import InnerStep
+from collabopt.optim.state.access import Access
 from collabopt.optim.state.buffers import Values
 from collabopt.optim.state.checks import check_keys, check_tensors
 from collabopt.optim.state.global_copies import Fragment
-from collabopt.optim.state.tensors import ModelTensors, copy_into
+from collabopt.optim.state.tensors import copy_into
 from collabopt.optim.state.tree import Tree
 from collabopt.optim.state_averager import StateAverager
 from collabopt.swarm.history import Entry
@@ -50,12 +51,14 @@ class Turns:
     _sending: _Sending | None
     _in_flight: _Sending | None
     """Committed, and to be merged at the end of the turn."""
+    _pulled: _Sending | None
+    """What a sharded node can give early, since the network thread cannot reach its weights."""
     _buffers_sent: Values | None
     _refused: bool
 
     def __init__(
         self,
-        model: ModelTensors,
+        model: Access,
         fragments: Sequence[Fragment],
         state: StateAverager,
         place: Place,
@@ -68,7 +71,7 @@ class Turns:
     ) -> None:
         self._model, self._fragments, self._state, self._place = model, fragments, state, place
         self._turn, self._delay, self._alpha = turn, delay, alpha
-        self._inner_step = InnerStep(model, max_grad_norm)
+        self._inner_step = InnerStep(model, max_grad_norm) if model.whole else lambda: True
         cpu = torch.device("cpu")
         self.exchanges = [exchange_for(codec, f.shapes, state.buffers.numel, cpu) for f in fragments]
         self._bounds = [0, *accumulate(len(fragment.hyperparameters) for fragment in fragments)]
@@ -100,9 +103,15 @@ class Turns:
             self._refused = False
             self._recover()
         with place.lock:
-            if not self._at_sending_step():
+            sends, head, fragment = self._at_sending_step(), place.head, self._fragments[self._next]
+            if not sends and not self._should_pull():
                 return
-            head, fragment = place.head, self._fragments[self._next]
+        with self._state.lock:
+            self._model.pull(fragment.local)
+        if not sends:
+            with place.lock:
+                self._pulled = self._send(None) if place.head == head else None
+            return
         difference = fragment.difference()
         if not all_finite(difference):
             self._recover()
@@ -111,7 +120,10 @@ class Turns:
                 self._sending = self._send(difference)
 
     def _recover(self) -> None:
-        if all(parameter.isfinite().all() for parameter in self._model.inventory.trained.values()):
+        model = self._model
+        with self._state.lock:
+            model.pull(model.weights)
+        if all(weight.isfinite().all() for weight in model.weights.values()):
             return
         log.warning(
             "This peer's weights hold NaN or inf, so it goes back to the global ones with a fresh inner "
@@ -120,10 +132,11 @@ class Turns:
         with self._state.lock:
             for fragment in self._fragments:
                 fragment.merge(0.0)
-            self._model.optimizer.state.clear()
+            model.push(model.weights)
+            model.reset_optimizer()
             self._state.loaded()
         with self._place.lock:
-            self._samples = [0] * len(self._fragments)
+            self._samples, self._pulled = [0] * len(self._fragments), None
 
     def apply(self, entry: Entry, *, again: bool) -> None:
         number = entry.plan.parent.epoch % len(self._fragments)
@@ -133,12 +146,18 @@ class Turns:
         try:
             self._outer_step(number, entry, again=False)
             # With no steps of its own since the last merge, as in a replay, a peer has nothing to mix in.
-            self._fragments[number].merge(self._alpha if self._samples[number] else 0.0)
+            self._merge(self._fragments[number], self._alpha if self._samples[number] else 0.0)
         finally:
             with self._place.lock:
                 self._samples[number], self._buffers_sent = 0, None
                 self._unmerged[number] = max(self._unmerged[number] - 1, 0)
                 self._sent_at, self._in_flight = max(self._sent_at, self._steps - self._delay), None
+
+    def _merge(self, fragment: Fragment, alpha: float) -> None:
+        if alpha:
+            self._model.pull(fragment.local)
+        fragment.merge(alpha)
+        self._model.push(fragment.local)
 
     def _outer_step(self, number: int, entry: Entry, *, again: bool) -> None:
         fragment = self._fragments[number]
@@ -149,11 +168,12 @@ class Turns:
         self._state.buffers.commit(extras, install=not again)
 
     def export_own(self) -> Tree:
+        self._model.pull(self._model.weights)
         with self._place.lock:
             sending = self._in_flight or self._sending
             sending = sending if sending and sending.difference is not None else None
             return {
-                "weights": self._model.inventory.trained,
+                "weights": self._model.weights,
                 "steps": self._steps - (sending.step if sending else self._sent_at),
                 "samples": list(self._samples),
                 "sent": sending and {"samples": sending.samples, "difference": sending.difference},
@@ -161,7 +181,7 @@ class Turns:
 
     def check_own(self, tree: Tree, epoch: int) -> None:
         check_keys(tree, ("weights", "steps", "samples", "sent"), "a DiLoCo peer's own part")
-        check_tensors(tree["weights"], self._model.inventory.trained, "local weights")
+        check_tensors(tree["weights"], self._model.weights, "local weights")
         if not isinstance(tree["samples"], list) or len(tree["samples"]) != len(self._fragments):
             raise StateError(f"it does not have this optimizer's {len(self._fragments)} fragments")
         counts = [tree["steps"], *tree["samples"]]
@@ -174,7 +194,8 @@ class Turns:
             raise StateError("its counts of steps and samples are damaged")
 
     def import_own(self, tree: Tree) -> None:
-        copy_into(self._model.inventory.trained, tree["weights"])
+        copy_into(self._model.weights, tree["weights"])
+        self._model.push(self._model.weights)
         kept = self._state.buffers.kept
         with self._place.lock:
             self._sent_at, self._samples = self._steps - tree["steps"], list(tree["samples"])
@@ -192,9 +213,20 @@ class Turns:
         """Work on a fragment counts only if it began from the latest global copy."""
         return 0 if self._unmerged[self._next] or self._place.load else self._samples[self._next]
 
-    def _at_sending_step(self) -> bool:
+    def _can_send(self) -> bool:
         idle = self._sending is None and not self._place.sealed and self._place.applied == self._place.head
-        return idle and self._steps - self._sent_at >= self._turn and self._to_give() > 0
+        return idle and self._to_give() > 0
+
+    def _at_sending_step(self) -> bool:
+        return self._steps - self._sent_at >= self._turn and self._can_send()
+
+    def _has_pulled(self) -> bool:
+        return self._pulled is not None and self._pulled.step == self._steps
+
+    def _should_pull(self) -> bool:
+        """When the round is called, or after every step if rounds do not wait for this node."""
+        wanted = not self._model.whole and (self._place.called or not self._place.awaited)
+        return wanted and not self._has_pulled() and self._can_send()
 
     def _send(self, difference: torch.Tensor | None) -> _Sending:
         buffers = self._state.buffers
@@ -209,10 +241,13 @@ class Turns:
         return place.applied.epoch if early and not overtaken else place.head.epoch
 
     def untidy(self) -> bool:
-        return self._refused or self._at_sending_step()
+        return self._refused or self._at_sending_step() or self._should_pull()
 
     def must_wait(self) -> bool:
         return self._sending is not None and self._steps >= self._sending.step + self._delay
+
+    def room(self) -> int:
+        return 0
 
     def holding(self) -> tuple[int, bool]:
         if self._sending is None:
@@ -220,12 +255,17 @@ class Turns:
         return self._sending.samples, self._sending.difference is not None
 
     def batches_to_go(self) -> int:
-        return 0 if self._sending else max(self._sent_at + self._turn - self._steps, 1)
+        if self._sending or self._has_pulled():
+            return 0
+        return max(self._sent_at + self._turn - self._steps, 1) if self._model.whole else 1
 
     def seal(self) -> Offer | None:
-        if self._sending is None and not self._to_give():
+        if self._sending is None and self._to_give():
+            self._sending = self._send(None) if self._model.whole else self._pulled
+            if self._sending is None:
+                self._place.awaited = False
+        if (sending := self._sending) is None:
             return None
-        sending = self._sending = self._sending or self._send(None)
         fragment, exchange, state = self._fragments[self._next], self.exchanges[self._next], self._state
 
         def read() -> Vector:
@@ -239,12 +279,13 @@ class Turns:
 
     def release(self, *, discard: bool) -> None:
         if discard:
-            self._sending, self._refused, self._sent_at = None, True, self._steps - self._delay
+            self._sending = self._pulled = None
+            self._refused, self._sent_at = True, self._steps - self._delay
         elif self._sending is not None and self._sending.difference is None:
             self._sending = None
 
     def committed(self, entry: Entry, contribution: Contribution | None) -> None:
-        sending, self._sending = self._sending, None
+        sending, self._sending, self._pulled = self._sending, None, None
         self._unmerged[self._next] += 1
         self._in_flight = sending if sending and sending.difference is not None else None
         self._sent_at = sending.step if sending else self._steps - self._delay
@@ -254,4 +295,4 @@ class Turns:
     def forget(self) -> None:
         self._samples, self._unmerged = [0] * len(self._fragments), [0] * len(self._fragments)
         self._sent_at, self._refused = self._steps - self._delay, False
-        self._sending = self._in_flight = self._buffers_sent = None
+        self._sending = self._in_flight = self._pulled = self._buffers_sent = None

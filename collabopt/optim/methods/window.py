@@ -26,7 +26,7 @@ class Window:
         self.settled.set()
         self._shapes, self._device = shapes, device
         self._unit = 1
-        self._present: Sequence[bool] = ()
+        self._present = [False] * len(shapes)
         self._buffers_before: Values = ()
         self._buffers: Values = ()
         self._written: torch.cuda.Event | None = None
@@ -41,13 +41,11 @@ class Window:
     def views(self) -> list[torch.Tensor]:
         return views_of(self.total, self._shapes)
 
-    def count(self, samples: int, present: Sequence[bool], before: Values, after: Values) -> bool:
+    def count(self, samples: int, before: Values, after: Values) -> bool:
         """Under the lock, and `add` must follow. True if the window was empty."""
         empty = not self.samples
         if empty:
-            self._unit, self._present, self._buffers_before = samples, present, before
-        elif present != self._present:
-            self._present = [old or new for old, new in zip(self._present, present, strict=True)]
+            self._unit, self._buffers_before = samples, before
         self.samples += samples
         self._buffers = after
         self.settled.clear()
@@ -55,6 +53,10 @@ class Window:
 
     def add(self, gradients: Gradients, samples: float, *, first: bool) -> None:
         """Add the mean gradients of that many samples."""
+        present = [gradient is not None for gradient in gradients]
+        if not first and present != self._present:
+            present = [old or new for old, new in zip(self._present, present, strict=True)]
+        self._present = present
         pairs = [(view, g) for view, g in zip(self.views, gradients, strict=True) if g is not None]
         views, sources = [view for view, _ in pairs], [g.to(self._device) for _, g in pairs]
         with torch.no_grad():
@@ -70,23 +72,32 @@ class Window:
 
     def count_window(self, other: "Window") -> bool:
         """As `count`, for all of another window, which `add_window` must then add."""
-        empty = self.count(other.samples, other._present, other._buffers_before, other._buffers)
+        empty = self.count(other.samples, other._buffers_before, other._buffers)
         if empty:
             self.hyperparameters = other.hyperparameters
         other.samples = 0
         return empty
 
     def add_window(self, other: "Window", *, first: bool) -> None:
-        self.add(other.views, other._unit, first=first)
+        self.add(other._sums(), other._unit, first=first)
+
+    def _sums(self) -> Gradients:
+        return [view if present else None for view, present in zip(self.views, self._present, strict=True)]
+
+    def take(self, samples: int) -> Gradients:
+        """Empty the window. It gives views of `total`, which holds its part of a mean over `samples`."""
+        self.total.mul_(self._unit / samples)
+        self.samples = 0
+        return self._sums()
 
     def source(self, buffers: Buffers) -> Source:
         """Under the lock. The window takes no more batches until the attempt ends."""
-        count, present = self.samples / self._unit, self._present
+        count = self.samples / self._unit
         before, after = self._buffers_before, self._buffers
 
         def read() -> Vector:
             self.settled.wait()
-            mask = torch.tensor(present, dtype=torch.float32, device="cpu")
+            mask = torch.tensor(self._present, dtype=torch.float32, device="cpu")
             return Vector(self.total, count, torch.cat([mask, buffers.change(before, after)]), self._written)
 
         return Source(read, may_block=lambda: not self.settled.is_set())

@@ -7,10 +7,11 @@ from torch import nn
 
 from collabopt.errors import ConfigError, StateError
 from collabopt.optim.exchange.base import new_vector, views_of
+from collabopt.optim.state.access import Access
 from collabopt.optim.state.checks import check_keys, check_tensors
 from collabopt.optim.state.hyperparameters import Hyperparameters
 from collabopt.optim.state.optimizer_state import OptimizerState
-from collabopt.optim.state.tensors import ModelTensors, copy_into, gradients_lent
+from collabopt.optim.state.tensors import copy_into, gradients_lent
 from collabopt.optim.state.tree import Tree
 
 OuterFactory = Callable[[list[nn.Parameter]], torch.optim.Optimizer]
@@ -19,7 +20,7 @@ OuterFactory = Callable[[list[nn.Parameter]], torch.optim.Optimizer]
 class Fragment:
     """The global copy is in fp32 on the CPU."""
 
-    def __init__(self, local: Mapping[str, nn.Parameter], make_outer: OuterFactory) -> None:
+    def __init__(self, local: Mapping[str, torch.Tensor], make_outer: OuterFactory) -> None:
         self.local = local
         self.shapes = [parameter.shape for parameter in local.values()]
         self.numel = sum(shape.numel() for shape in self.shapes)
@@ -65,14 +66,18 @@ class Fragment:
 class GlobalCopies:
     """The run's weights are the global ones. A newcomer takes its donor's inner state and schedule too."""
 
-    def __init__(self, model: ModelTensors, fragments: Sequence[Fragment]) -> None:
+    def __init__(self, model: Access, fragments: Sequence[Fragment]) -> None:
         self._model, self._fragments = model, fragments
         weights = {name: tensor for fragment in fragments for name, tensor in fragment.weights.items()}
         self._weights = {name: weights[name] for name in model.inventory.trained}
 
     @property
-    def local(self) -> ModelTensors:
+    def local(self) -> Access:
         return self._model
+
+    @property
+    def at_hand(self) -> bool:
+        return self._model.at_hand
 
     def export(self) -> dict[str, Tree]:
         local = self._model.export()

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from collabopt.errors import ConfigError
+from collabopt.node.placement import is_distributed
 from collabopt.optim.state.checks import spec_of
 from collabopt.protocol.spec import TensorSpec
 
@@ -38,7 +39,7 @@ class Inventory:
     specs: tuple[TensorSpec, ...]
 
     @classmethod
-    def of(cls, model: nn.Module, optimizer: torch.optim.Optimizer) -> Self:
+    def of(cls, model: nn.Module, optimizer: torch.optim.Optimizer, *, sharded: bool = False) -> Self:
         _check_arguments(model, optimizer)
         model = unwrapped(model)
         group_of = {p: number for number, group in enumerate(optimizer.param_groups) for p in group["params"]}
@@ -50,7 +51,7 @@ class Inventory:
         trained, frozen, specs = {}, {}, []
         for full_name, parameter in model.named_parameters():
             name = _plain(full_name)
-            _check_tensor(name, parameter)
+            _check_tensor(name, parameter, may_be_sharded=sharded)
             if parameter.requires_grad and parameter in group_of:
                 trained[name] = parameter
                 specs.append(spec_of(name, parameter, f"in parameter group {group_of[parameter]}"))
@@ -83,15 +84,21 @@ def _check_arguments(model: object, optimizer: object) -> None:
             f"{type(optimizer).__name__} cannot step on a dense, averaged gradient alone. "
             "Use one that can, such as SGD or AdamW."
         )
-    if any(type(module).__name__ == "FullyShardedDataParallel" for module in model.modules()):
+    kinds = {base.__name__ for kind in set(map(type, model.modules())) for base in kind.__mro__}
+    if "FullyShardedDataParallel" in kinds:
         raise ConfigError(
             "The FullyShardedDataParallel wrapper hides the model's parameters from other peers. "
-            "Pass a model that each rank holds whole."
+            "Shard the model with torch.distributed.fsdp.fully_shard, and pass it to DDPOptimizer."
         )
 
 
-def _check_tensor(name: str, tensor: torch.Tensor) -> None:
+def _check_tensor(name: str, tensor: torch.Tensor, *, may_be_sharded: bool = False) -> None:
     if nn.parameter.is_lazy(tensor) or tensor.is_meta:
         raise ConfigError(f"{name} has no values yet. Materialise the model, or run one batch through it.")
-    if tensor.is_complex() or tensor.layout != torch.strided or type(tensor).__name__ == "DTensor":
-        raise ConfigError(f"{name} is complex, sparse or sharded. Peers average whole, dense, real tensors.")
+    if tensor.is_complex() or tensor.layout != torch.strided:
+        raise ConfigError(f"{name} is complex or sparse. Peers average dense, real tensors.")
+    if is_distributed(tensor) and not may_be_sharded:
+        raise ConfigError(
+            f"{name} is sharded. Pass a model from fully_shard to DDPOptimizer, which makes its ranks one "
+            "peer, and keep its buffers whole."
+        )

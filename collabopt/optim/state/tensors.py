@@ -1,7 +1,7 @@
 """The small interface through which the state averager reaches tensors, and its form for one process."""
 
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Protocol
@@ -24,6 +24,10 @@ Gradients = Sequence[torch.Tensor | None]
 
 class Tensors(Protocol):
     """The weights, optimizer state and schedule that a run's commits act on."""
+
+    @property
+    def at_hand(self) -> bool:
+        """Whether any thread can `export` now. Otherwise only the trainer can, inside a step."""
 
     def export(self) -> dict[str, Tree]:
         """The live tensors, not copies. "frozen" comes first, so that its chunks never shift."""
@@ -64,6 +68,8 @@ def gradients_lent(parameters: Sequence[torch.Tensor], gradients: Gradients) -> 
 class ModelTensors:
     """A model that this process holds whole. With `offload`, the optimizer steps copies on the CPU."""
 
+    whole = at_hand = True
+
     def __init__(
         self,
         inventory: Inventory,
@@ -87,6 +93,23 @@ class ModelTensors:
         self._group_sizes = self._count_groups()
         self._frozen_versions: list[int] | None = self._read_frozen_versions()
         self._state = OptimizerState(optimizer, inventory.trained, self._stepped)
+
+    @property
+    def device(self) -> torch.device:
+        return self._trained[0].device
+
+    @property
+    def weights(self) -> Mapping[str, torch.Tensor]:
+        return self.inventory.trained
+
+    def pull(self, names: Collection[str]) -> None:
+        """`weights` are the model's own."""
+
+    def push(self, names: Collection[str]) -> None:
+        """`weights` are the model's own."""
+
+    def reset_optimizer(self) -> None:
+        self.optimizer.state.clear()
 
     @property
     def settings(self) -> dict[str, str]:
