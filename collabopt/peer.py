@@ -1,35 +1,40 @@
 """This process's place on the network."""
 
 import asyncio
+import logging
 import os
-import sys
 import threading
 import weakref
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from dataclasses import replace
 from typing import Any, Self, TypeVar
 
-from collabopt.errors import NetworkError
+from collabopt.errors import ConfigError, NetworkError
 from collabopt.net.interfaces import Directory, Transport
+from collabopt.net.platforms import require_supported_system
 from collabopt.net.settings import PeerConfig
+from collabopt.notebook import current_execution
+from collabopt.progress import Progress
+
+log = logging.getLogger(__name__)
 
 Result = TypeVar("Result")
 Addresses = str | Iterable[str] | None
+
+_started: "weakref.WeakValueDictionary[int, Peer]" = weakref.WeakValueDictionary()
 
 
 class Connection:
     """A running peer, as the optimizers use it. Holding one does not keep the `Peer` alive."""
 
     def __init__(self, config: PeerConfig) -> None:
-        if sys.platform == "win32":
-            raise NetworkError(
-                "collabopt's network daemon does not run on native Windows. "
-                "Install WSL2 (`wsl --install`), and run collabopt inside it."
-            )
+        require_supported_system()
         # Imported late: they load hivemind, which a rank that never starts its peer has no use for.
         from collabopt.net.host import Host
         from collabopt.net.loop import LoopThread
 
+        self.fate = "has been shut down"
+        """How the peer ended, once it has."""
         self._host = Host(config)
         self._thread = LoopThread(teardown=self._host.close)
 
@@ -54,7 +59,8 @@ class Connection:
         return self._thread.on_close(farewell)
 
     def _open(self) -> None:
-        self.run(self._host.start())
+        with (progress := Progress()):
+            self._thread.run(self._host.start(), lambda: progress.show("Joining the network"))
 
     def _close(self) -> None:
         self._thread.stop()
@@ -68,6 +74,9 @@ class Peer:
 
         first = Peer()
         second = Peer(initial_peers=first.addresses)
+
+    It also stops when nothing refers to it any more. When it starts, it replaces an older peer of this process
+    that has its fixed port or its identity file, or that an earlier run of the same notebook cell made.
 
     Args:
         initial_peers: addresses of running peers, of which one must answer. With none, a new network begins.
@@ -102,10 +111,14 @@ class Peer:
             startup_timeout=startup_timeout,
             **options,
         )
+        self._begin()
+
+    def _begin(self) -> None:
+        self._made_in = current_execution()
         self._starting = threading.Lock()
         self._connection: Connection | None = None
         self._stop: Callable[[], object] = lambda: None
-        self._shut_down = False
+        self._fate: str | None = None
 
     @property
     def addresses(self) -> list[str]:
@@ -123,7 +136,12 @@ class Peer:
 
     def shutdown(self) -> None:
         """Leave the network for good, within two seconds."""
-        self._shut_down = True
+        self._end("has been shut down")
+
+    def _end(self, fate: str) -> None:
+        self._fate = self._fate or fate
+        if self._connection is not None:
+            self._connection.fate = self._fate
         self._stop()
 
     def __enter__(self) -> Self:
@@ -132,10 +150,25 @@ class Peer:
     def __exit__(self, *_: object) -> None:
         self.shutdown()
 
+    def __getstate__(self) -> PeerConfig:
+        if self._connection is not None:
+            raise ConfigError("A Peer that has started cannot be pickled or copied. Pass on its addresses.")
+        return self._config
+
+    def __setstate__(self, config: PeerConfig) -> None:
+        self._config = config
+        self._begin()
+
+    def __repr__(self) -> str:
+        if self._fate is not None or self._connection is None:
+            return f"<Peer that {self._fate or 'has not started'}>"
+        return f"<Peer at {', '.join(self._connection._addresses()) or 'no address: outbound only'}>"
+
     def _connect(self) -> Connection:
         with self._starting:
             self._refuse_if_shut_down()
             if self._connection is None:
+                self._replace_older_peers()
                 connection = Connection(self._config)
                 self._stop = weakref.finalize(self, connection._close)
                 try:
@@ -144,9 +177,28 @@ class Peer:
                 except BaseException:
                     self._stop()
                     raise
-                self._connection = connection
+                self._connection, _started[id(self)] = connection, self
             return self._connection
 
+    def _replace_older_peers(self) -> None:
+        """When a cell runs again, the old peer is still bound to its name while the new one starts."""
+        for reference in _started.valuerefs():
+            if (older := reference()) is None or older._fate is not None:
+                continue
+            if contested := self._config.contested(older._config):
+                fate = f"was replaced by a newer peer of this process, which took its {contested}"
+                log.warning("An older peer of this process stops, since a new one takes its %s.", contested)
+                older._end(fate)
+            elif self._reruns(older):
+                older._end("was replaced when the notebook cell that made it ran again")
+
+    def _reruns(self, older: "Peer") -> bool:
+        """Dropping the name is not enough there: a kernel keeps every output, and the last traceback."""
+        ours, theirs = self._made_in, older._made_in
+        if ours is None or theirs is None or ours.cell != theirs.cell or ours.request == theirs.request:
+            return False
+        return all(address.peer != older.peer_id for address in self._config.initial_peers)
+
     def _refuse_if_shut_down(self) -> None:
-        if self._shut_down:
-            raise NetworkError("This peer has been shut down. Make a new Peer to join again.")
+        if self._fate is not None:
+            raise NetworkError(f"This peer {self._fate}. Make a new Peer to join again.")

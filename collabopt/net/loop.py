@@ -43,8 +43,8 @@ class LoopThread:
         self._thread = threading.Thread(target=self._main, name="collabopt-network", daemon=True)
         self._thread.start()
 
-    def run(self, work: Coroutine[Any, Any, Result]) -> Result:
-        """Block until `work` has run on the loop. An interrupt cancels it."""
+    def run(self, work: Coroutine[Any, Any, Result], tick: Callable[[], object] = lambda: None) -> Result:
+        """Block until `work` has run on the loop, calling `tick` now and then. An interrupt cancels it."""
         try:
             future = self._submit(work)
         except BaseException:
@@ -52,6 +52,7 @@ class LoopThread:
             raise
         try:
             while not future.done() and self._thread.is_alive():
+                tick()
                 with suppress(TimeoutError, concurrent.futures.CancelledError):
                     future.exception(_INTERRUPT_CHECK)
         except BaseException:

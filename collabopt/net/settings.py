@@ -1,5 +1,7 @@
 """A peer's options."""
 
+from contextlib import suppress
+from itertools import product
 from pathlib import Path
 from typing import Annotated, Self
 
@@ -47,3 +49,19 @@ class PeerConfig(Config):
         if any(address.family.endswith("6") for address in remote):
             return (Address.tcp("0.0.0.0", 0), Address.tcp("::", 0))
         return (Address.tcp("0.0.0.0", 0),)
+
+    def contested(self, other: Self) -> str | None:
+        """What two peers with these options could not both have, if anything."""
+        if self.identity_path and other.identity_path:
+            with suppress(OSError):  # one is yet to be made
+                if self.identity_path.expanduser().samefile(other.identity_path.expanduser()):
+                    return f"identity file {other.identity_path}"
+        for ours, theirs in product(self.host_maddrs, other.host_maddrs):
+            same_port = all(getattr(ours, k) == getattr(theirs, k) for k in ("family", "transport", "port"))
+            if (
+                same_port
+                and ours.port
+                and (ours.host == theirs.host or ours.is_wildcard or theirs.is_wildcard)
+            ):
+                return f"port {ours.port}"
+        return None

@@ -1,7 +1,7 @@
 """`Peer` as a program meets it: its options, joining, identity, and its daemon's life and death."""
 
-import gc
 import os
+import pickle
 import signal
 import stat
 import sys
@@ -82,7 +82,6 @@ def test_dropping_the_last_reference_stops_the_peer_after_its_farewells():
     connection.on_close(farewell)
     connection.on_close(farewell)()
     del peer
-    gc.collect()
     eventually(lambda: has_ended(daemon))
     assert heard == [[]]
     with pytest.raises(NetworkError, match="has been shut down"):
@@ -186,12 +185,46 @@ def test_an_identity_file_serves_one_live_peer_at_a_time(start, tmp_path):
     peer_id = first.peer_id
     assert stat.S_IMODE(path.stat().st_mode) == 0o600
 
-    second = Peer(identity_path=path)
-    with pytest.raises(ConfigError, match=f"{path} is in use"):
-        second.start()
     first.shutdown()
+    second = Peer(identity_path=path)
+    with running(sys.executable, "-c", PROGRAM, path, free_address()) as program:
+        assert program.stdout.readline().strip().endswith(peer_id)
+        with pytest.raises(ConfigError, match=f"{path} is in use"):
+            second.start()
     with second:
         assert second.peer_id == peer_id
+
+
+@pytest.mark.parametrize("contested", ["port", "identity file"])
+def test_a_new_peer_takes_over_from_an_older_one_of_this_process(start, tmp_path, caplog, contested):
+    if contested == "port":
+        before = after = {"host_maddrs": free_address()}
+    else:
+        (tmp_path / "link").symlink_to(tmp_path / "key")
+        before, after = ({"identity_path": tmp_path / name} for name in ("key", "link"))
+    bystander, older = start(host_maddrs=LOOPBACK), start(**before)
+    daemon, address = daemon_of(older), older.addresses[0]
+    newer = Peer(bystander.addresses, **after)
+    assert not has_ended(daemon)
+    with newer:
+        part = 4 if contested == "port" else -1
+        assert newer.addresses[0].split("/")[part] == address.split("/")[part]
+        assert_they_meet(newer, bystander)
+    assert has_ended(daemon)
+    assert f"takes its {contested}" in caplog.text
+    with pytest.raises(NetworkError, match=f"replaced by a newer peer.*{contested}"):
+        older.start()
+
+
+def test_only_a_peer_that_has_not_started_can_be_copied(start):
+    first = start()
+    planned = Peer(first.addresses)
+    with pickle.loads(pickle.dumps(planned)) as copied:
+        assert_they_meet(first, copied)
+        assert copied.addresses[0] in repr(copied)
+        with pytest.raises(ConfigError, match="cannot be pickled"):
+            pickle.dumps(copied)
+    assert repr(planned) == "<Peer that has not started>"
 
 
 def test_a_damaged_identity_file_is_named_and_left_alone(tmp_path):
@@ -214,7 +247,7 @@ def test_a_daemon_that_cannot_run_gives_the_remedy(tmp_path, monkeypatch):
     foreign.write_bytes(b"\0 a program for another machine")
     foreign.chmod(0o700)
     monkeypatch.setattr(hivemind_adapter, "DAEMON_PATH", foreign)
-    with pytest.raises(NetworkError, match=r"cannot run on this .*exec format error.*WSL2"):
+    with pytest.raises(NetworkError, match=r"(?s)cannot run on this .*exec format error.*WSL2"):
         Peer().start()
     with monkeypatch.context() as windows, pytest.raises(NetworkError, match="WSL2"):
         windows.setattr(sys, "platform", "win32")
