@@ -208,7 +208,7 @@ class Stock(hivemind.Optimizer):  # type: ignore[misc,name-defined]
             tracker.report_local_progress(epoch, 0)
             # Our own last report would otherwise pass for a swarm that is ahead of us.
             key, own = tracker.training_progress_key, tracker._local_public_key
-            expiry = hivemind.get_dht_time() + tracker.metadata_expiration
+            expiry = hivemind.utils.get_dht_time() + tracker.metadata_expiration
             self.dht.store(key, tracker.local_progress.dict(), expiry, subkey=own)
             reports = self.dht.get(key, latest=True)
             tracker.global_progress = tracker._parse_swarm_progress_data(reports and reports.value)
