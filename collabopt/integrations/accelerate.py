@@ -1,0 +1,89 @@
+"""Hugging Face Accelerate in a swarm."""
+
+from typing import Any
+
+import torch
+from accelerate import Accelerator
+from accelerate.optimizer import AcceleratedOptimizer
+from torch import nn
+from torch.autograd.graph import register_multi_grad_hook
+
+from collabopt.errors import ConfigError
+from collabopt.integrations.deferred import DeferredOptimizer, samples_in
+from collabopt.integrations.options import Options, refuse_sharding
+
+__all__ = ["collaborate"]
+
+
+def collaborate(
+    accelerator: Accelerator, model: nn.Module, optimizer: torch.optim.Optimizer, **options: Any
+) -> DeferredOptimizer:
+    """Join a run, and have `optimizer` step with it from now on. Every rank calls it.
+
+        model, optimizer, loader = accelerator.prepare(model, optimizer, loader)
+        swarm = collaborate(
+            accelerator, model, optimizer, peer=peer, run_id="my-run", target_batch_size=4096
+        )
+
+    The loop goes on calling `optimizer`. The result has the run's members, such as `local_epoch`.
+
+    Args:
+        **options: as for `DDPOptimizer`. Without `batch_size_per_step`, the model's inputs are counted.
+    """
+    _check_parallelism(accelerator)
+    if not isinstance(optimizer, AcceleratedOptimizer):
+        raise ConfigError("Pass the model and the optimizer that accelerator.prepare() has returned.")
+    if accelerator.num_processes > 1 and accelerator.unwrap_model(model, keep_torch_compile=False) is model:
+        raise ConfigError(
+            "This model's ranks are not averaged. Pass what accelerator.prepare() has returned."
+        )
+    checked, plain = Options.checked(options), optimizer.optimizer
+    if isinstance(plain, _Prepared):
+        plain = plain._release()
+    swarm = _Prepared(plain, checked, accelerator, model)
+    # Built again in place, since it keeps its optimizer's `step`, and the loop and the scheduler hold it.
+    AcceleratedOptimizer.__init__(optimizer, swarm, device_placement=False, scaler=optimizer.scaler)
+    swarm._join(model)
+    return swarm
+
+
+def _check_parallelism(accelerator: Accelerator) -> None:
+    kind = accelerator.distributed_type.value
+    if kind != "NO" and not kind.startswith("MULTI_"):
+        raise refuse_sharding(kind)
+    if (mesh := accelerator.parallelism_config) is not None and mesh.total_size != mesh.dp_replicate_size:
+        raise refuse_sharding("a parallelism_config")
+
+
+class _Prepared(DeferredOptimizer):
+    """It counts a batch when a backward pass follows a call of the model, and steps out for `load_state`."""
+
+    def __init__(
+        self, optimizer: torch.optim.Optimizer, options: Options, accelerator: Accelerator, model: nn.Module
+    ) -> None:
+        super().__init__(optimizer, options)
+        self._model, self._latest = model, 0
+        trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        self._hooks = [
+            model.register_forward_pre_hook(self._before_forward, with_kwargs=True),
+            register_multi_grad_hook(trained, self._in_backward, mode="any"),
+            accelerator.register_load_state_pre_hook(lambda *_: self.shutdown()),
+        ]
+
+    def _before_forward(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if torch.is_grad_enabled():
+            self._latest = samples_in([args, kwargs])
+
+    def _in_backward(self, gradient: Any) -> None:
+        self._samples, self._latest = self._samples + self._latest, 0
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.shutdown()
+        super().load_state_dict(state_dict)
+        self._join(self._model)
+
+    def _release(self) -> torch.optim.Optimizer:
+        self.shutdown()
+        for hook in self._hooks:
+            hook.remove()
+        return self._optimizer  # type: ignore[no-any-return]

@@ -1,0 +1,127 @@
+"""Hugging Face's Trainer in a swarm."""
+
+from copy import copy
+from typing import Any
+
+import torch
+from accelerate.optimizer import AcceleratedOptimizer
+from transformers import Trainer, TrainerCallback, get_scheduler
+
+from collabopt.errors import ConfigError
+from collabopt.integrations.accelerate import _check_parallelism
+from collabopt.integrations.deferred import DeferredOptimizer, samples_in
+from collabopt.integrations.options import Options
+
+__all__ = ["collaborate"]
+
+
+def collaborate(trainer: Trainer, *, max_rounds: int | None = None, **options: Any) -> DeferredOptimizer:
+    """Make the trainer a peer of a run for as long as `train()` lasts. Every rank calls it.
+
+        collaborate(trainer, peer=peer, run_id="my-run", target_batch_size=4096, max_rounds=1000)
+        trainer.train()
+
+    Once training has begun, the result has the run's members, such as `local_epoch`.
+
+    Args:
+        max_rounds: the run's length. The trainer's schedule then spans it, and training stops at its end.
+        **options: as for `DDPOptimizer`. `max_grad_norm` is the trainer's unless given. Without
+            `batch_size_per_step`, the batches are counted.
+    """
+    if not isinstance(trainer, Trainer):
+        raise ConfigError(f"trainer is a {type(trainer).__name__}. Pass a transformers.Trainer.")
+    _check_parallelism(trainer.accelerator)
+    if trainer.model_init is not None:
+        raise ConfigError("With model_init, train() makes a new model and optimizer. Give Trainer the model.")
+    checked = Options.checked(options, max_rounds)
+    for earlier in [c for c in trainer.callback_handler.callbacks if isinstance(c, _Member)]:
+        earlier.detach()
+    return _Member(trainer, checked).optimizer
+
+
+class _Member(TrainerCallback):
+    """All that `collaborate` changes in a trainer."""
+
+    def __init__(self, trainer: Any, options: Options) -> None:
+        self._plain = trainer.create_optimizer()
+        while isinstance(self._plain, AcceleratedOptimizer):  # it has trained before
+            self._plain = self._plain.optimizer
+        self.optimizer = DeferredOptimizer(self._plain, options)
+        self._trainer, self._args = trainer, trainer.args
+        self._train, self._training_step = trainer.train, trainer.training_step
+        self._scheduler = None if trainer._created_lr_scheduler else trainer.lr_scheduler
+        self._taken: dict[str, Any] = {"max_grad_norm": trainer.args.max_grad_norm or None}
+        if options.max_rounds is not None and not _needs_metric(trainer):
+            self._taken["scheduler"] = self._scheduler or self._make_scheduler
+        if {**self._taken, **options.for_optimizer}.get("scheduler") is not None:
+            trainer.lr_scheduler, trainer._created_lr_scheduler = _RunSchedule(self._plain), False
+        trainer.args = copy(trainer.args)
+        trainer.args.max_grad_norm = 0.0
+        trainer.optimizer, trainer.train, trainer.training_step = self.optimizer, self.train, self.count
+        # First, so that the callbacks which report see what this one adds to the logs.
+        trainer.callback_handler.callbacks.insert(0, self)
+
+    def detach(self) -> None:
+        trainer = self._trainer
+        trainer.remove_callback(self)
+        trainer.optimizer, trainer.lr_scheduler, trainer.args = self._plain, self._scheduler, self._args
+        trainer.train, trainer.training_step = self._train, self._training_step
+
+    def _make_scheduler(self, optimizer: torch.optim.Optimizer) -> Any:
+        args, updates = self._trainer.args, self.optimizer._options.max_updates
+        warmup = args.get_warmup_steps(updates)
+        return get_scheduler(args.lr_scheduler_type, optimizer, warmup, updates, args.lr_scheduler_kwargs)
+
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        with self.optimizer:
+            return self._train(*args, **kwargs)
+
+    def count(self, model: torch.nn.Module, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        self.optimizer._samples += samples_in(inputs)
+        return self._training_step(model, inputs, *args, **kwargs)
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self.optimizer._join(self._trainer.model_wrapped, **self._taken)
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self.optimizer._samples = 0  # the step may have been skipped, after an overflow
+        if self.optimizer._finished:
+            control.should_training_stop = True
+            control.should_save |= args.save_strategy == "steps"  # as at the trainer's own last step
+
+    def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if control.should_training_stop:  # before load_best_model_at_end changes the weights
+            self.optimizer.shutdown()
+
+    def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **_: Any) -> None:
+        if "loss" in logs:
+            for record in (logs, state.log_history[-1]):
+                record.update(self.optimizer._progress())
+
+
+def _needs_metric(trainer: Any) -> bool:
+    """Such a schedule is stepped after each evaluation, so it cannot follow the run."""
+    by_name = trainer.lr_scheduler is None and trainer.args.lr_scheduler_type in (
+        "reduce_lr_on_plateau",
+        "greedy",
+    )
+    return by_name or type(trainer.lr_scheduler).__name__ in ("ReduceLROnPlateau", "GreedyLR")
+
+
+class _RunSchedule:
+    """Stands where the trainer's scheduler would, while the run steps and saves the real one."""
+
+    def __init__(self, optimizer: torch.optim.Optimizer) -> None:
+        self.optimizer = optimizer
+
+    def get_last_lr(self) -> list[float]:
+        return [group["lr"] for group in self.optimizer.param_groups]
+
+    def step(self) -> None:
+        pass
+
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        pass
