@@ -4,6 +4,8 @@ Peers find each other's handlers by class name, so the averager processes run hi
 the trainer's side of the state averager is changed, once its process has been forked.
 """
 
+import asyncio
+import gc
 import inspect
 import math
 import os
@@ -48,6 +50,7 @@ def fork(process: Any) -> None:
         os._exit(1)
 
     def run_as_child() -> None:
+        gc.freeze()  # The parent's garbage may hold threads and sockets, such as an old process group's.
         signal.set_wakeup_fd(-1)
         signal.signal(signal.SIGINT, signal.SIG_IGN)
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
@@ -171,7 +174,23 @@ class WatchedAverager(_StateAverager, _Network):  # type: ignore[misc]
         return None
 
 
+class _Tracker(hivemind.optim.progress_tracker.ProgressTracker):  # type: ignore[misc,name-defined]
+    def run(self) -> None:
+        """hivemind leaves the loop open, and asyncio would complain of each report that is still on its way."""
+        super().run()
+        loop = asyncio.get_event_loop()
+        if reports := asyncio.all_tasks(loop):
+            for report in reports:
+                report.cancel()
+            loop.run_until_complete(asyncio.wait(reports, timeout=_GOODBYE_SECONDS))
+        loop.close()
+
+
 class Stock(hivemind.Optimizer):  # type: ignore[misc,name-defined]
+    def _make_progress_tracker(self, target_batch_size: int, **options: Any) -> Any:
+        shared = {"client_mode": self.client_mode, "status_loglevel": self.status_loglevel}
+        return _Tracker(self.dht, self.run_id, target_batch_size, start=True, **shared, **options)
+
     def _make_state_averager(self, **options: Any) -> Any:
         averager = super()._make_state_averager(**options)
         averager.__class__ = WatchedAverager
@@ -220,6 +239,9 @@ class Stock(hivemind.Optimizer):  # type: ignore[misc,name-defined]
             for control in filter(None, [self.scheduled_grads, *averager.rounds]):
                 control.cancel()
             averager.step_executor.shutdown(wait=False)
+        for donor in filter(None, [averager, vars(self).get("grad_averager")]):
+            if donor.is_alive():
+                donor.allow_state_sharing = False  # or newcomers would try a peer that has left
         if tracker := vars(self).get("tracker"):
             # The tracker says goodbye without waiting, and the DHT may be about to stop.
             with suppress(OSError):

@@ -261,6 +261,7 @@ def test_its_processes_end_with_it_and_it_ends_with_them(node):
     finally:
         gc.enable()
 
+    gc.collect()  # or hivemind's own fork would, which is not safe
     dht = DHT(host_maddrs=[LOOPBACK], nat_port_map=False, start=True)
     try:
         users = processes_of()
