@@ -141,3 +141,12 @@ class Meeting:
             fault.add_note(f"This error was raised on {ranks.name(failed)}.")
         ranks.agreed = fault
         raise fault
+
+
+def together(ranks: Ranks, topic: str, work: Callable[[], object]) -> None:
+    """Work of each rank's own, in the middle of an update. If it fails on one rank, all raise."""
+
+    def part() -> None:
+        work()
+
+    Meeting(ranks, topic, interruptible=False).hold(part)

@@ -1,5 +1,6 @@
 """What a test has on each rank of a `torchrun` job."""
 
+import functools
 import signal
 import threading
 from contextlib import contextmanager
@@ -18,6 +19,10 @@ from tests.swarms import PATIENCE
 
 RUN = "nodes"
 SHORT_TIMEOUT = 3.0
+
+
+lasting_peer = functools.cache(collabopt.Peer)
+"""For the tests that ask for no peer of their own, since starting one takes longer than they do."""
 
 
 class Call(NamedTuple):
@@ -95,7 +100,7 @@ class Node:
     def join(self, model, optimizer=None, kind=collabopt.DDPOptimizer, **options):
         if issubclass(kind, collabopt.DDPOptimizer):
             options = {"process_group": self.group, "authoritative_rank": self.leader, **options}
-        options = {"peer": self.peer, "run_id": RUN, **options}
+        options = {"peer": self._peer or lasting_peer(), "run_id": RUN, **options}
         return self._cleanup.enter_context(kind(model, optimizer or adam(model), **options))
 
     def batches(self, step, sizes=4):

@@ -31,16 +31,16 @@ def test_a_node_equals_plain_pytorch_on_the_joined_batches(node, layout, wrapped
     if not node.arrange(**layout):
         return
     sizes = [4] * node.size if wrapped else [3, 8, 20][: node.size]
-    model = make_model(seed=node.rank)
+    model, processes = make_model(seed=node.rank), psutil.Process().children(recursive=True)
     trained = node.wrap(model, wrapped)
-    opt = node.join(trained, target_batch_size=2 * sum(sizes), scheduler=halving)
+    opt = node.join(trained, peer=node.peer, target_batch_size=2 * sum(sizes), scheduler=halving)
     for step in range(10):
         node.feed(trained, opt, step, sizes)
         node.assert_equal([weights(model), opt.state_version, opt.local_epoch, opt.param_groups[0]["lr"]])
     rounds = [node.batches(step, sizes) + node.batches(step + 1, sizes) for step in range(0, 10, 2)]
     assert_close(model, reference(rounds, 0 if wrapped else node.leader, halving))
     assert (opt.local_epoch, opt.param_groups[0]["lr"]) == (5, 0.0025)
-    assert bool(psutil.Process().children(recursive=True)) == node.leads
+    assert (psutil.Process().children(recursive=True) != processes) == node.leads
     if node.leads:
         assert list(opt.last_round.samples.values()) == [2 * sum(sizes)]
 

@@ -231,15 +231,30 @@ def test_fsdp_with_loose_parameters_bf16_compute_and_an_evaluation_between_steps
     torch.testing.assert_close(whole(model), plain.state_dict(), rtol=0, atol=0.05)
 
 
+class Factored(torch.optim.Optimizer):
+    """Its state is not of its parameter's shape, and under FSDP2 is a sum that no rank has yet."""
+
+    def __init__(self, parameters, lr):
+        super().__init__(parameters, {"lr": lr})
+
+    @torch.no_grad()
+    def step(self):
+        for parameter in self.param_groups[0]["params"]:
+            if parameter.grad is not None:
+                state, squares = self.state[parameter], parameter.grad.square().sum(0)
+                state["columns"] = squares + state["columns"] if state else squares
+                parameter.sub_(parameter.grad / state["columns"].sqrt(), alpha=self.param_groups[0]["lr"])
+
+
 def matrices(model, kind):
-    return kind([parameter for parameter in model.parameters() if parameter.ndim == 2], lr=0.02)
+    return kind([model.first.weight, model.middle.weight], lr=0.02)
 
 
-@pytest.mark.parametrize("name", ["Muon", "Adafactor"])
+@pytest.mark.parametrize("name", ["Muon", "Factored"])
 @pytest.mark.parametrize("kind", ["unwrapped, shard_optimizer", "fsdp"])
 @on_four
 def test_optimizers_that_need_whole_matrices_work_and_resume(node, kind, name):
-    make_optimizer = partial(matrices, kind=getattr(torch.optim, name))
+    make_optimizer = partial(matrices, kind=torch.optim.Muon if name == "Muon" else Factored)
     model, options = prepared(node, kind, Awkward())
     opt = node.join(model, make_optimizer(model), target_batch_size=1, **options)
     for step in range(3):

@@ -1,7 +1,7 @@
 """Tests whose bodies run on every rank of one real `torchrun` job.
 
 Starting a rank takes seconds, so a job stays up, and its ranks (`python -m` this module) run one test after
-another. Each test gets new process groups and a new peer, so it may break them.
+another. Each test gets new process groups, so it may break them.
 """
 
 import functools

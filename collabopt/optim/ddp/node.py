@@ -169,6 +169,8 @@ class Node:
     def gather_state(self) -> dict[str, Any] | None:
         """The leader's `state_dict()`, for which a sharded node needs every rank."""
         meeting, saved = Meeting(self._ranks, "gather its state"), None
+        assert self._shard is not None
+        self._shard.collected = None  # the user may have written to the weights since
 
         def part() -> None:
             nonlocal saved

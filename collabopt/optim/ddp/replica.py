@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable
 import torch
 
 from collabopt.node.buckets import broadcast
-from collabopt.node.meeting import Meeting, fingerprint
+from collabopt.node.meeting import fingerprint, together
 from collabopt.node.ranks import Ranks
 from collabopt.optim.ddp.trees import share_tree
 from collabopt.optim.state.hyperparameters import Hyperparameters
@@ -64,9 +64,9 @@ class Replica:
             if not self._leading:
                 tensors.import_optimizer(tree)
 
-        Meeting(self._ranks, "send the optimizer's state").hold(describe)
+        together(self._ranks, "send the optimizer's state", describe)
         tree = share_tree(self._ranks, tree, self._leader)
-        Meeting(self._ranks, "take the optimizer's state").hold(take)
+        together(self._ranks, "take the optimizer's state", take)
 
     def _share_with_buffers(self, parameters: Iterable[torch.Tensor]) -> None:
         buffers = [getattr(module, attribute) for module, attribute in self.inventory.buffers.values()]

@@ -6,7 +6,7 @@ from the network thread, and counts its next turn from there.
 """
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
@@ -71,7 +71,9 @@ class Turns:
     ) -> None:
         self._model, self._fragments, self._state, self._place = model, fragments, state, place
         self._turn, self._delay, self._alpha = turn, delay, alpha
-        self._inner_step = InnerStep(model, max_grad_norm) if model.whole else lambda: True
+        self._inner_step: Callable[[], bool] = (
+            InnerStep(model, max_grad_norm) if model.whole else lambda: True
+        )
         cpu = torch.device("cpu")
         self.exchanges = [exchange_for(codec, f.shapes, state.buffers.numel, cpu) for f in fragments]
         self._bounds = [0, *accumulate(len(fragment.hyperparameters) for fragment in fragments)]

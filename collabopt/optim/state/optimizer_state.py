@@ -62,6 +62,8 @@ class OptimizerState:
         for name, state in tree["state"].items():
             if name not in self._parameters or not isinstance(state, dict):
                 raise StateError(f"its optimizer has state for {name}, which is not trained here")
+            if len(set(map(type, state))) > 1:
+                raise StateError(f"its optimizer's state for {name} has keys of several types")
             self._check_shapes(name, state)
         values = sum(parameter.numel() for parameter in self._parameters.values())
         if size_of(tree) > MAX_BYTES_PER_VALUE * values + SPARE_BYTES:
