@@ -40,7 +40,7 @@ class Connection:
 
     @property
     def transport(self) -> Transport:
-        return self._host.transport
+        return self._host.capped
 
     @property
     def directory(self) -> Directory:

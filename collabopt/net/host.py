@@ -8,6 +8,7 @@ from dataclasses import replace
 from collabopt.errors import CollaboptError, NetworkError
 from collabopt.net import reachability
 from collabopt.net.addresses import Address, contact_at, contacts_of, widest_first
+from collabopt.net.bandwidth import CappedTransport
 from collabopt.net.calls import Calls
 from collabopt.net.control import Control
 from collabopt.net.daemon import RELAY_PROTOCOL, Daemon, daemon_flags
@@ -16,6 +17,7 @@ from collabopt.net.directory import DhtDirectory
 from collabopt.net.files import SocketFolder
 from collabopt.net.hivemind_adapter import DhtNode
 from collabopt.net.identity import Identity
+from collabopt.net.interfaces import Transport
 from collabopt.net.joining import first_to_answer
 from collabopt.net.settings import PeerConfig
 from collabopt.net.sockets import claim_port
@@ -36,6 +38,8 @@ class Host:
     """This process's libp2p host. `close` undoes as much as `start` got done."""
 
     transport: Libp2pTransport
+    capped: Transport
+    """The transport as runs use it: within the bandwidth caps, if there are any."""
     directory: DhtDirectory
 
     def __init__(self, config: PeerConfig) -> None:
@@ -81,6 +85,8 @@ class Host:
         origin = self._identity.origin
         self.transport = Libp2pTransport(self._control, Contact(id=peer_id), origin, config.initial_peers)
         cleanup.push_async_callback(self.transport.close)
+        caps = config.max_upload, config.max_download
+        self.capped = CappedTransport(self.transport, *caps) if any(caps) else self.transport
         dial_back = reachability.DialBackService()
         cleanup.push_async_callback(dial_back.close)
         await self.transport.listen(reachability.PROTOCOL, dial_back.accept)

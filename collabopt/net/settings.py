@@ -10,6 +10,9 @@ from pydantic import Field, PlainValidator, model_validator
 from collabopt.config import Config
 from collabopt.net.addresses import Address, parse_announce_maddrs, parse_host_maddrs, parse_initial_peers
 
+LOWEST_CAP = 0.5
+"""In Mbit/s. Below it, one chunk would take longer than other peers wait for it."""
+
 
 class PeerConfig(Config):
     """`Peer` documents each option."""
@@ -24,6 +27,8 @@ class PeerConfig(Config):
     use_relay: bool = False
     use_auto_relay: bool = False
     refresh_period: Annotated[float, Field(gt=0)] = 30.0
+    max_upload: Annotated[float, Field(ge=LOWEST_CAP)] | None = None
+    max_download: Annotated[float, Field(ge=LOWEST_CAP)] | None = None
 
     @model_validator(mode="after")
     def _agree(self) -> Self:

@@ -125,6 +125,13 @@ class SwarmOptimizer(OptimizerWrapper):
             samples = None
         self._membership.drive(self._engine.step(samples))
 
+    def _follow(self, seconds: float) -> None:
+        """In place of `step`, for a member that does not train: apply what is committed within that time."""
+        place = self._engine.place
+        with place.lock:
+            place.lock.wait_for(lambda: place.has_due(place.head.epoch), seconds)
+        self._membership.drive(self._engine.join())
+
     def load_state_from_peers(self) -> bool:
         """Replace this peer's state with the other members'. False, with nothing changed, if none has one."""
         if not self._download():
