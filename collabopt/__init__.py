@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from collabopt.errors import (
+    AdmissionError,
     CollaboptError,
     ConfigError,
     MismatchError,
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
     from collabopt.peer import Peer
 
 __all__ = [
+    "AdmissionError",
     "CollaboptError",
     "CollaborativeOptimizer",
     "ConfigError",

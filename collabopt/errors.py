@@ -21,5 +21,9 @@ class RunNotFoundError(CollaboptError):
     """No peer holds the run, and this one may not found it."""
 
 
+class AdmissionError(CollaboptError):
+    """An owned run does not let this peer in, or something lacks its owner's signature."""
+
+
 class StateError(CollaboptError):
     """A saved or downloaded state is damaged, too new, or made for another model."""

@@ -4,17 +4,24 @@ import asyncio
 import logging
 import os
 import threading
+import time
 import weakref
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from dataclasses import replace
 from typing import Any, Self, TypeVar
 
+from collabopt.admission import Charter, Gate, Invite, RevocationList, Token
+from collabopt.admission.revocations import default_path
 from collabopt.errors import ConfigError, NetworkError
+from collabopt.net.addresses import contacts_of, parse_initial_peers
 from collabopt.net.interfaces import Directory, Transport
 from collabopt.net.platforms import require_supported_system
 from collabopt.net.settings import PeerConfig
 from collabopt.notebook import current_execution
 from collabopt.progress import Progress
+from collabopt.protocol.contact import Contact
+from collabopt.swarm.environment import Environment
+from collabopt.swarm.visits import open_desk
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +34,7 @@ _started: "weakref.WeakValueDictionary[int, Peer]" = weakref.WeakValueDictionary
 class Connection:
     """A running peer, as the optimizers use it. Holding one does not keep the `Peer` alive."""
 
-    def __init__(self, config: PeerConfig) -> None:
+    def __init__(self, config: PeerConfig, gate: Gate | None = None) -> None:
         require_supported_system()
         # Imported late: they load hivemind, which a rank that never starts its peer has no use for.
         from collabopt.net.host import Host
@@ -35,6 +42,8 @@ class Connection:
 
         self.fate = "has been shut down"
         """How the peer ended, once it has."""
+        self.gate = gate
+        self._close_desk: Callable[[], Awaitable[None]] | None = None
         self._host = Host(config)
         self._thread = LoopThread(teardown=self._host.close)
 
@@ -45,6 +54,10 @@ class Connection:
     @property
     def directory(self) -> Directory:
         return self._host.directory
+
+    @property
+    def environment(self) -> Environment:
+        return Environment(self.transport, self.directory, gate=self.gate)
 
     @property
     def loop(self) -> asyncio.AbstractEventLoop:
@@ -61,6 +74,14 @@ class Connection:
     def _open(self) -> None:
         with (progress := Progress()):
             self._thread.run(self._host.start(), lambda: progress.show("Joining the network"))
+        if self.gate is not None:
+            self._close_desk = self.run(open_desk(self.environment))
+            self.on_close(self._close_desk)
+
+    async def make_way(self) -> None:
+        """A member is about to serve the owned run's streams, which this peer has answered until now."""
+        if self._close_desk is not None:
+            await self._close_desk()
 
     def _close(self) -> None:
         self._thread.stop()
@@ -111,7 +132,52 @@ class Peer:
             startup_timeout=startup_timeout,
             **options,
         )
+        self._gate: Gate | None = None
         self._begin()
+
+    @classmethod
+    def from_invite(cls, invite: str, *, token: str | None = None, **peer_options: Any) -> Self:
+        """A peer of the run that `collabopt create` printed this invite for.
+
+            peer = Peer.from_invite(invite, token=os.environ.get("COLLABOPT_TOKEN"))
+            opt = CollaborativeOptimizer(model, inner, peer=peer, run_id=peer.run_id, ...)
+
+        Args:
+            invite: the printed line. Quotes and line breaks in it do no harm.
+            token: from `collabopt invite`. An open run needs one only to make this peer trusted.
+            **peer_options: as for `Peer`. Any `initial_peers` are tried along with the invite's.
+        """
+        return cls._invited(invite, token, None, None, peer_options)
+
+    @classmethod
+    def _invited(
+        cls,
+        invite: str | Invite,
+        token: str | Token | None,
+        charter: Charter | None,
+        revocations_path: str | os.PathLike[str] | None,
+        options: dict[str, Any],
+    ) -> Self:
+        invite = invite if isinstance(invite, Invite) else Invite.parse(invite)
+        token = token if token is None or isinstance(token, Token) else Token.parse(token)
+        further = parse_initial_peers(options.pop("initial_peers", ()))
+        peer = cls(list(dict.fromkeys([*invite.addresses, *map(str, further)])), **options)
+        if revocations_path is None and token is not None and token.role == "trusted":
+            revocations_path = default_path(invite.run)
+        revocations = RevocationList(invite.run, revocations_path)
+        anchors = peer._initial_contacts()
+        peer._gate = Gate(invite.run, token, charter=charter, revocations=revocations, anchors=anchors)
+        if (error := peer._gate.own_fault(time.time())) is not None:
+            raise error
+        return peer
+
+    @property
+    def run_id(self) -> str | None:
+        """The name of the run that this peer was invited to. None for a plain `Peer`."""
+        return self._gate.run.name if self._gate else None
+
+    def _initial_contacts(self) -> tuple[Contact, ...]:
+        return tuple(contacts_of(self._config.initial_peers))
 
     def _begin(self) -> None:
         self._made_in = current_execution()
@@ -150,13 +216,13 @@ class Peer:
     def __exit__(self, *_: object) -> None:
         self.shutdown()
 
-    def __getstate__(self) -> PeerConfig:
+    def __getstate__(self) -> tuple[PeerConfig, Gate | None]:
         if self._connection is not None:
             raise ConfigError("A Peer that has started cannot be pickled or copied. Pass on its addresses.")
-        return self._config
+        return self._config, self._gate
 
-    def __setstate__(self, config: PeerConfig) -> None:
-        self._config = config
+    def __setstate__(self, state: tuple[PeerConfig, Gate | None]) -> None:
+        self._config, self._gate = state
         self._begin()
 
     def __repr__(self) -> str:
@@ -169,7 +235,7 @@ class Peer:
             self._refuse_if_shut_down()
             if self._connection is None:
                 self._replace_older_peers()
-                connection = Connection(self._config)
+                connection = Connection(self._config, self._gate)
                 self._stop = weakref.finalize(self, connection._close)
                 try:
                     self._refuse_if_shut_down()  # by another thread, while hivemind was loading

@@ -14,7 +14,6 @@ from collabopt.errors import ConfigError, NetworkError
 from collabopt.optim.engine.core import Engine
 from collabopt.optim.engine.method import Waits
 from collabopt.peer import Connection
-from collabopt.swarm.environment import Environment
 from collabopt.swarm.member import Member
 from collabopt.swarm.replica import Snapshot
 
@@ -45,6 +44,11 @@ def keep_waiting() -> None:
 
 class Membership:
     def __init__(self, connection: Connection, run_id: str, engine: Engine, *, may_found: bool) -> None:
+        if connection.gate is not None and run_id != connection.gate.run.name:
+            raise ConfigError(
+                f"This peer was invited to run {connection.gate.run.name!r}, and run_id is {run_id!r}. "
+                "Pass run_id=peer.run_id, or make a plain Peer for another run."
+            )
         self._connection, self._run_id, self._engine = connection, run_id, engine
         self._pid = os.getpid()
         self._member: Member | None = None
@@ -57,7 +61,8 @@ class Membership:
         self._connection.run(self._start())
 
     async def _start(self) -> None:
-        env = Environment(self._connection.transport, self._connection.directory)
+        await self._connection.make_way()
+        env = self._connection.environment
         self._network_thread = threading.current_thread()
         self._member = Member(self._run_id, self._engine.mailbox, env, may_found=self._may_found)
         try:

@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from collabopt.protocol.contact import Contact, PeerId
+from collabopt.protocol.credentials import MAX_RUN_FILE_BYTES, Denial, Proof, Revocations, Terms
 from collabopt.protocol.records import (
     MAX_MEMBERS,
     Count,
@@ -21,6 +22,38 @@ Seconds = Annotated[float, Field(ge=0, le=1e6)]
 Rate = Annotated[float, Field(gt=0, le=1e13)]
 Standing = Literal["holding", "idle", "founding", "joining"]
 Donors = Annotated[tuple[Contact, ...], Field(fail_fast=True, max_length=8)]
+
+
+# In an owned run, before anything else
+
+
+class Hello(Record):
+    """Both sides send it, straight after the preamble."""
+
+    type: Literal["hello"] = "hello"
+    terms: Terms | None
+    """None from a peer that has yet to fetch the run file."""
+    proof: Proof | None
+    revocations: Count
+    """The number of the sender's list."""
+
+
+class Verdict(Record):
+    """The answer to a `Hello`, with the sender's revocations if they are the newer."""
+
+    type: Literal["verdict"] = "verdict"
+    denial: Denial | None
+    revocations: Revocations | None
+
+
+class WantRunFile(Record):
+    type: Literal["want_run_file"] = "want_run_file"
+
+
+class RunFile(Record):
+    type: Literal["run_file"] = "run_file"
+    terms: Terms
+    content: Annotated[bytes, Field(max_length=MAX_RUN_FILE_BYTES)]
 
 
 # Finding the coordinator
@@ -71,6 +104,8 @@ class Progress(Record):
     batch_samples: Samples = 0
     batch_seconds: Seconds = 0.0
     audit: Audit | None = None
+    backlogged: bool = False
+    """From a trusted peer: its model is so far behind that it might have to drop further commits."""
 
 
 class Join(Record):
@@ -119,11 +154,15 @@ class Roster(Record):
     trainers: Count
     spec: RunSpec | None = None
     """For an assistant, which has none of its own."""
+    contributors: Annotated[tuple[PeerId, ...], Field(fail_fast=True, max_length=MAX_MEMBERS)] = ()
+    """In an owned run, the members that are not trusted."""
+    paused: bool = False
+    """In an owned run: no trusted member could keep the next commit, so no round is called."""
 
 
 class Refusal(Record):
     type: Literal["refusal"] = "refusal"
-    cause: Literal["not_leading", "full", "mismatch", "identity"]
+    cause: Literal["not_leading", "full", "mismatch", "identity", "seats"]
     spec: RunSpec | None = None
 
 
@@ -133,6 +172,8 @@ class Sync(Record):
     type: Literal["sync"] = "sync"
     head: Head | None
     donors: Donors
+    overrules: Head | None = None
+    """Your own head, which is further on but has no trusted peer behind it."""
 
 
 class Level(Record):
@@ -244,7 +285,11 @@ class LogEnd(Record):
 
 
 Message = (
-    Ask
+    Hello
+    | Verdict
+    | WantRunFile
+    | RunFile
+    | Ask
     | Answer
     | Join
     | Progress

@@ -1,20 +1,22 @@
 """The member that admits others, knows where each stands, and runs the rounds.
 
-It holds nothing that the others lack. The run's head is simply the best history among the members, so
-hand-over, healing, founding and a loaded checkpoint are all one case: whoever is not there catches up.
+It holds nothing that the others lack. The run's head is simply the best history among the trusted members,
+so hand-over, healing, founding and a loaded checkpoint are all one case: whoever is not there catches up.
 """
 
 import asyncio
 import logging
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from typing import TypeVar
 
 from collabopt.protocol.contact import Contact
 from collabopt.protocol.messages import Bye, Done, Failed, Join, Level, Progress, Ready, Refusal, Roster, Sync
-from collabopt.protocol.records import MAX_MEMBERS, Head, Record
+from collabopt.protocol.records import MAX_MEMBERS, Head, Record, best_history
 from collabopt.protocol.spec import RunSpec
 from collabopt.swarm.allreduce import codec_for
 from collabopt.swarm.environment import now
-from collabopt.swarm.link import Link, PeerError, short
+from collabopt.swarm.link import Link, PeerError
 from collabopt.swarm.network import SILENCE, TICK, Network
 from collabopt.swarm.roll import Attendee, Roll
 from collabopt.swarm.rounds import Rounds
@@ -22,8 +24,14 @@ from collabopt.swarm.tasks import Signal, Tasks
 
 log = logging.getLogger(__name__)
 
+R = TypeVar("R", bound=Record)
+
 MAX_REPORT_BYTES = 512 << 10
 DONORS = 4
+TRUSTED_SEATS = 64
+"""Contributors cannot take the last so many."""
+LONGEST_CLAIMED_BATCH = 20.0
+"""Seconds. The grace of a call follows the batch times, and a contributor's is only its word."""
 OUTBOUND_WAIT = 3 * TICK
 """How long a new coordinator waits for a survivor that it cannot ask whether it is alive."""
 REDIAL_SECONDS, LONGEST_REDIAL_SECONDS = 2.0, 300.0
@@ -48,6 +56,8 @@ class Coordinator:
         # A survivor may have seen a commit that we did not, so no round starts before each has reported.
         self._awaited = {c: now() + (SILENCE if c.addresses else OUTBOUND_WAIT) for c in survivors}
         self._roster_due: float | None = None
+        self._head: Head | None = None
+        self._paused = False
         self._news = asyncio.Event()
         self._changed = Signal()
         self.resigned = False
@@ -56,8 +66,8 @@ class Coordinator:
 
     @property
     def spec(self) -> RunSpec | None:
-        """Our own model's. An assistant goes by its most senior trainer's."""
-        specs = (member.join.spec for member in self._roll.attendees.values())
+        """Our own model's. An assistant goes by its most senior trusted trainer's."""
+        specs = (member.join.spec for member in self._roll.attendees.values() if member.trusted)
         return self._own_spec or next((spec for spec in specs if spec is not None), None)
 
     @property
@@ -77,7 +87,7 @@ class Coordinator:
         if refusal := await self._vet(link, join):
             link.send(refusal)
             return
-        member = Attendee(link, join, join.progress)
+        member = Attendee(link, join, None if join.progress is None else _credible(join.progress, link))
         self._admit(member)
         dialling = self._tasks.spawn(self._try_dialling(member))
         try:
@@ -99,9 +109,11 @@ class Coordinator:
         twin = self._roll.attendees.get(link.remote)
         if twin and twin.join.incarnation != join.incarnation and await self._is_alive(twin):
             return Refusal(cause="identity")
+        if not await self._has_seat(link):
+            return Refusal(cause="seats")
         if self.resigned:
             return Refusal(cause="not_leading")
-        if len(self._roll.attendees) >= MAX_MEMBERS:
+        if len(self._roll.attendees) >= MAX_MEMBERS - (0 if link.trusted else TRUSTED_SEATS):
             return Refusal(cause="full")
         if join.spec is not None:
             if self.spec is not None and join.spec.id != self.spec.id:
@@ -112,6 +124,20 @@ class Coordinator:
             except ValueError:
                 raise PeerError(link.remote, "uses a codec that we lack", bad_input=True) from None
         return None
+
+    async def _has_seat(self, link: Link) -> bool:
+        """One token must not become many voices. A holder that restarts under a new id gets its seat back."""
+        if (grant := link.grant) is None or link.remote == self._network.me:
+            return True
+
+        def others() -> list[Attendee]:
+            return [m for m in self._roll.attendees.values() if m.link.grant == grant and m.id != link.remote]
+
+        if len(seated := others()) >= grant.seats:
+            for member, alive in zip(seated, await asyncio.gather(*map(self._is_alive, seated)), strict=True):
+                if not alive:
+                    self._remove(member)
+        return len(others()) < grant.seats
 
     async def _is_alive(self, member: Attendee) -> bool:
         """Tells a second process with a member's key from its restart, whose old stream says nothing more."""
@@ -134,13 +160,18 @@ class Coordinator:
             # First in the roster, so that members who lose touch ask us before anyone else.
             self._roll.attendees = {member.id: member} | self._roll.attendees
         else:
-            log.info("%s has joined", short(member.id))
+            log.info("%s has joined", member.label)
+        if member.trusted and (spec := self.spec) is not None:
+            # Contributors that came before any trusted trainer could not be checked. They will ask again.
+            for early in [m for m in self._roll.attendees.values() if m.join.spec and not m.trusted]:
+                if early.join.spec and early.join.spec.id != spec.id:
+                    self._remove(early)
         self._send_roster([member])
         self._members_changed()
 
     async def _try_dialling(self, member: Attendee) -> None:
         """Until it works: one failure may be the network's, and not that of a closed port."""
-        contact, pause = member.join.contact, REDIAL_SECONDS
+        contact, pause = member.contact, REDIAL_SECONDS
         if member.id == self._network.me or not contact.addresses:
             member.dialable = bool(contact.addresses)
             return
@@ -178,20 +209,27 @@ class Coordinator:
         # Should we die too before the survivors are all here, our successor must know to wait for them.
         contacts = (*(member.contact for member in members), *self._awaited)[:MAX_MEMBERS]
         trainers = sum(member.progress is not None for member in members)
-        roster = Roster(members=contacts, trainers=trainers)
+        contributors = tuple(member.id for member in members if not member.trusted)
+        make = partial(
+            Roster, members=contacts, trainers=trainers, contributors=contributors, paused=self._paused
+        )
+        roster = make()
         for member in recipients:
-            assists = member.progress is None
-            member.link.send(
-                Roster(members=contacts, trainers=trainers, spec=self.spec) if assists else roster
-            )
+            member.link.send(make(spec=self.spec) if member.progress is None else roster)
 
     def _handle(self, member: Attendee, message: Record) -> None:
-        match message:
+        match message := _credible(message, member.link):
             case Progress() if member.progress is not None and message.commits_seen == member.commits_sent:
                 if message.head != member.progress.head or message.standing != member.progress.standing:
                     member.told_head = "nothing"
                 member.progress = message
+                if message.head == self._head:
+                    member.claimed = max(member.claimed, message.samples)
             case Ready():
+                # Others stop training once the target seems met, so a claim that is not kept stalls them.
+                if message.samples < member.claimed:
+                    self._roll.charge(member, now())
+                member.claimed = 0
                 self._rounds.on_ready(member, message)
             case Done():
                 self._rounds.on_done(member, message)
@@ -207,7 +245,7 @@ class Coordinator:
                 self._members_changed()
             if not self._network.overslept():
                 for member in self._rounds.overdue():
-                    log.warning("Dropping %s: it is alive, but holds up the round", short(member.id))
+                    log.warning("Dropping %s: it is alive, but holds up the round", member.label)
                     self._remove(member)
             self._news.set()
 
@@ -228,6 +266,7 @@ class Coordinator:
         if self._awaited or self._network.me not in self._roll.attendees:
             return
         head = self._roll.best_head() or self._found()
+        self._note_head(head)
         self._tell_head(head)
         spec = self.spec
         if head is None or spec is None:
@@ -236,8 +275,19 @@ class Coordinator:
             self._level_drifted()
             self._news.set()
 
+    def _note_head(self, head: Head | None) -> None:
+        if self._network.env.gate is None:
+            return
+        if head != self._head:
+            self._head = head
+            for member in self._roll.attendees.values():
+                member.claimed = member.samples if member.head == head else 0
+        if (paused := head is None or not self._roll.eligible(head, now())) != self._paused:
+            self._paused = paused
+            self._members_changed()
+
     def _found(self) -> Head | None:
-        founder = next((m for m in self._roll.attendees.values() if m.stands("founding")), None)
+        founder = next((m for m in self._roll.attendees.values() if m.trusted and m.stands("founding")), None)
         if founder is not None:
             founder.revise(standing="holding")
         return founder.head if founder else None
@@ -247,7 +297,9 @@ class Coordinator:
             if member.progress is not None and member.told_head != head and not member.stands("idle"):
                 member.told_head = head
                 holders = [other for other in self._roll.holders(head) if other is not member] if head else []
-                member.link.send(Sync(head=head, donors=self._pick_donors(holders)))
+                own = member.head
+                overruled = own if own and head and best_history([head, own]) != head else None
+                member.link.send(Sync(head=head, donors=self._pick_donors(holders), overrules=overruled))
 
     def _level_drifted(self) -> None:
         if (head := self._roll.best_head()) is not None:
@@ -256,7 +308,8 @@ class Coordinator:
                 member.link.send(Level(donors=self._pick_donors(sound)))
 
     def _pick_donors(self, holders: list[Attendee]) -> tuple[Contact, ...]:
-        shuffled = self._network.env.random.sample(holders, len(holders))
+        trusted = [member for member in holders if member.trusted]
+        shuffled = self._network.env.random.sample(trusted, len(trusted))
         return tuple(member.contact for member in sorted(shuffled, key=lambda m: not m.dialable)[:DONORS])
 
     def resign(self, successor: Contact | None = None) -> None:
@@ -270,3 +323,23 @@ class Coordinator:
     async def seen_off(self, at_most: float) -> None:
         """Wait until the members hang up, which shows that our last commit has reached them."""
         await self._changed.until(lambda: self._roll.attendees.keys() <= {self._network.me}, at_most)
+
+
+def _credible(report: R, link: Link) -> R:
+    """A contributor's report, without the parts that would steer others."""
+    if link.trusted:
+        return report
+    match report:
+        case Progress(batch_seconds=seconds) if seconds > LONGEST_CLAIMED_BATCH:
+            return _with(report, batch_seconds=LONGEST_CLAIMED_BATCH)
+        case Ready():
+            return _with(report, hyperparameters=())
+        case Done():
+            return _with(report, rates={})
+        case Failed():
+            return _with(report, culprit=None, bad_input=False, cause="it could not finish its part")
+    return report
+
+
+def _with(report: R, **fields: object) -> R:
+    return report.model_copy(update=fields)

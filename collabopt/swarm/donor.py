@@ -2,6 +2,7 @@
 
 import asyncio
 import weakref
+from collections import Counter
 from collections.abc import Awaitable, Callable
 from contextlib import closing
 
@@ -12,8 +13,11 @@ from collabopt.protocol.messages import Fetch, LogEnd, Logged, Manifest, Pin, Wa
 from collabopt.protocol.records import best_history
 from collabopt.swarm.history import History
 from collabopt.swarm.link import Link, PeerError
-from collabopt.swarm.network import PATIENCE, Network
+from collabopt.swarm.network import MAX_STREAMS_PER_PEER, PATIENCE, SILENCE, Network
 from collabopt.swarm.replica import Replica, Snapshot
+
+MAX_BRIDGES = MAX_STREAMS_PER_PEER // 2
+"""To one donor, which counts them as ours: our own streams must still fit."""
 
 Courtesy = Callable[[], Awaitable[None]]
 
@@ -95,19 +99,34 @@ async def _drain(link: Link) -> None:
         raise PeerError(link.remote, "stopped reading") from None
 
 
-async def bridge(link: Link, network: Network, donor: Contact) -> None:
-    """Carry a download between two members that can only dial out."""
+class Bridges:
+    """Carries downloads between members that can only dial out."""
 
-    async def carry(source: Link, sink: Link) -> None:
+    def __init__(self, network: Network) -> None:
+        self._network = network
+        self._open: Counter[str] = Counter()
+
+    async def carry(self, link: Link, donor: Contact) -> None:
+        # The donor takes this stream for ours, so it must not become a join or a part in our name.
+        request = await link.receive(Pin, Fetch, limit=256, patience=2 * SILENCE)
+        if self._open[donor.id] >= MAX_BRIDGES:
+            return
+        self._open[donor.id] += 1
         try:
-            while True:
-                sink.send(await source.next_frame(max_data=MAX_MESSAGE_BYTES))
-                await _drain(sink)
-        except PeerError:
-            source.close()
-            sink.close()
+            with closing(await self._network.open(donor)) as onward:
+                onward.send(request)
+                async with asyncio.TaskGroup() as group:
+                    group.create_task(_pass_on(link, onward))
+                    group.create_task(_pass_on(onward, link))
+        finally:
+            self._open -= Counter([donor.id])
 
-    with closing(await network.open(donor)) as onward:
-        async with asyncio.TaskGroup() as group:
-            group.create_task(carry(link, onward))
-            group.create_task(carry(onward, link))
+
+async def _pass_on(source: Link, sink: Link) -> None:
+    try:
+        while True:
+            sink.send(await source.next_frame(max_data=MAX_MESSAGE_BYTES))
+            await _drain(sink)
+    except PeerError:
+        source.close()
+        sink.close()

@@ -15,6 +15,7 @@ from math import inf
 from collabopt.protocol.contact import Contact
 from collabopt.protocol.messages import Answer, Ask
 from collabopt.protocol.records import MAX_MEMBERS
+from collabopt.swarm.admission import RefusedError
 from collabopt.swarm.environment import now
 from collabopt.swarm.link import Link, PeerError
 from collabopt.swarm.network import PATIENCE, SILENCE, TICK, Network, OtherVersionError
@@ -37,6 +38,8 @@ class Search:
     coordinator: Contact | None = None
     answered: list[Contact] = field(default_factory=list)
     other_version: OtherVersionError | None = None
+    obstacle: PeerError | None = None
+    """A peer that was there, and could not be talked to."""
 
 
 @dataclass
@@ -54,8 +57,8 @@ def _rank(ask: Ask) -> tuple[bool, bool, int, str]:
 
 
 class Election:
-    def __init__(self, run_id: str, network: Network) -> None:
-        self._run_id, self._network = run_id, network
+    def __init__(self, network: Network) -> None:
+        self._network = network
         self.allegiance: Allegiance | None = None
         self._own: Ask | None = None
         self._seniors_seen: dict[str, Contact] = {}
@@ -100,24 +103,24 @@ class Election:
         if ask.contact.id != link.remote:
             raise PeerError(link.remote, "asked under another's name", bad_input=True)
         dialable = True
-        if ask.leading and ask.contact.addresses:
+        if ask.leading and ask.contact.addresses and link.trusted:
             dialable = await self._network.env.transport.dialable(ask.contact)
             if dialable:
                 self.remember(ask.contact)
-        if (allegiance := await self._allegiance_for(ask)) is None:
+        if (allegiance := await self._allegiance_for(ask, may_lead=link.trusted)) is None:
             link.send(Answer(coordinator=None))
         else:
             coordinator, alone, spec = allegiance.coordinator, allegiance.alone, allegiance.spec
             link.send(Answer(coordinator=coordinator, alone=alone, spec=spec, asker_dialable=dialable))
 
-    async def _allegiance_for(self, ask: Ask) -> Allegiance | None:
+    async def _allegiance_for(self, ask: Ask, *, may_lead: bool) -> Allegiance | None:
         doubted = self.allegiance
         heard = doubted.link.bytes_received if doubted else 0
         began = now()
         while now() < began + PATIENCE / 2:
             allegiance = self.allegiance
             if allegiance is None:
-                if self._own is not None and _rank(ask) < _rank(self._own):
+                if may_lead and self._own is not None and _rank(ask) < _rank(self._own):
                     self._seniors_seen[ask.contact.id] = ask.contact
                     return None
             elif allegiance.coordinator.id == self._network.me:
@@ -153,7 +156,9 @@ class Election:
 
         await self._canvass(search, ask, unasked(roster))
         if thorough and search.coordinator is None:
-            listed = await self._network.env.directory.lookup(self._run_id)
+            listed = await self._network.leaders()
+            # A peer that has come back at another address is not the one that the roster names.
+            asked -= {c.id for c in listed if self._network.env.gate and c not in roster} - {self._network.me}
             await self._canvass(search, ask, unasked(listed))
         while self._seniors_seen and search.coordinator is None:
             seniors, self._seniors_seen = list(self._seniors_seen.values()), {}
@@ -169,7 +174,9 @@ class Election:
             try:
                 answer = await self.ask(contact, ask)
             except OtherVersionError as error:
-                search.other_version = error
+                search.other_version = search.obstacle = error
+            except RefusedError as error:
+                search.obstacle = error
             except PeerError as error:
                 log.debug("No answer from %s", error)
             else:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from random import Random
 from typing import Protocol, TypeVar
 
+from collabopt.admission import Gate
 from collabopt.net.interfaces import Directory, Transport
 
 T = TypeVar("T")
@@ -22,9 +23,16 @@ class Environment:
     directory: Directory
     random: Random = field(default_factory=Random)
     wall_clock: Callable[[], float] = time.time
-    """Only ever compared with itself: unlike the loop's clock, it runs on while a lid is closed."""
+    """Unlike the loop's clock, it runs on while a lid is closed. Tokens expire by it."""
     offload: Offload = asyncio.to_thread
     """Runs work that would keep the loop from its heartbeats."""
+    gate: Gate | None = None
+    """This peer's standing, if the run has an owner."""
+
+    @property
+    def trusted(self) -> bool:
+        """In a run with no owner, every peer is."""
+        return self.gate is None or self.gate.trusted
 
 
 def now() -> float:

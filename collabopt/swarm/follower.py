@@ -27,6 +27,8 @@ MAX_OUTRUN_DOWNLOADS = MAX_OUTRUN_REPLAYS = 3
 FASTER = "Use a faster link, or ask for a larger target_batch_size or a smaller codec."
 OUTBOUND_HOLDER_SECONDS = 15.0
 """Peers that only dial out find a new coordinator by themselves, within this time."""
+UNAPPLIED_BYTES = 64 << 20
+"""Half of what a replica queues for a trainer that is not calling `step`."""
 
 
 @dataclass(frozen=True)
@@ -51,7 +53,7 @@ class Follower:
         """`on_change` hears of every change to `progress`, and whether the head has moved."""
         self.replica = replica
         self.history = History(replica.applied)
-        self.standing: Standing = "founding" if may_found else "joining"
+        self.standing: Standing = "founding" if may_found and env.trusted else "joining"
         self.prepared: Prepared | None = None
         self._run_id, self._env, self._open, self._on_change = run_id, env, open_link, on_change
         self._target: Sync | None = None
@@ -61,7 +63,7 @@ class Follower:
         self._downloads = self._tries = 0
         self._replays: list[int] = []
         """The lengths of those that left us no nearer."""
-        self._refreshing = self._founding = False
+        self._refreshing = self._founding = self._paused = False
         self._changed = Signal()
 
     @property
@@ -76,7 +78,20 @@ class Follower:
         if self.standing == "idle" and self.replica.wanted:
             self.standing = "holding"
         work = self.replica.work()._asdict()
-        return Progress(commits_seen=commits_seen, head=self.head, standing=self.standing, **work)
+        return Progress(
+            commits_seen=commits_seen,
+            head=self.head,
+            standing=self.standing,
+            backlogged=self._is_backlogged(),
+            **work,
+        )
+
+    def _is_backlogged(self) -> bool:
+        """Were the last trusted peer to drop its queued commits, the whole run would lose them."""
+        if self._env.gate is None or not self._env.trusted:
+            return False
+        unapplied = self.history.after(self.replica.applied) or []
+        return len(unapplied) > 1 and sum(entry.size for entry in unapplied) >= UNAPPLIED_BYTES
 
     # News from the coordinator
 
@@ -87,6 +102,13 @@ class Follower:
         elif self._is_behind():
             self.replica.arrived(False)
         self._changed.notify()
+
+    def pause(self, paused: bool) -> None:
+        if paused or self._paused:
+            self.replica.waiting_for(
+                "a trusted peer that holds the run and keeps up with it" if paused else None
+            )
+        self._paused = paused
 
     def level_with(self, donors: Sequence[Contact]) -> None:
         self._level_from = donors
@@ -131,6 +153,7 @@ class Follower:
         if self.standing != "idle" and not self._founding:
             self._downloads, self._tries, self._replays = 0, 0, []
             self.replica.arrived(True)
+            self.pause(self._paused)
 
     # Catching up
 
@@ -138,7 +161,7 @@ class Follower:
         target = self._target
         if target is None or self.standing == "idle":
             return False
-        if not self.has_history:
+        if not self.has_history or target.overrules == self.head:
             return True
         return target.head is not None and best_history([self.head, target.head]) != self.head
 
@@ -166,7 +189,10 @@ class Follower:
         else:
             turn = self._tries % len(target.donors)
             donors = target.donors[turn:] + target.donors[:turn]
-            outcome = await self._replay(donors[0]) if self.has_history else None
+            if target.overrules == self.head:
+                outcome: str | None = "forked"
+            else:
+                outcome = await self._replay(donors[0]) if self.has_history else None
             if outcome != "complete" and self._is_behind():
                 await self._reload(donors, forked=outcome == "forked")
 
@@ -174,7 +200,10 @@ class Follower:
         """The run's history begins with the state that we started from."""
         self.standing, self._founding = "holding", founds
         self._on_change(False)
-        if founds:
+        if founds and self._env.gate is not None:
+            log.info("No trusted peer holds run %r, so this peer founds it.", self._run_id)
+            self._founding = False
+        elif founds:
             others = await self._other_runs()
             log.warning("No peer holds run %r, so this peer founds it. %s", self._run_id, others)
             self._founding = False
@@ -182,6 +211,9 @@ class Follower:
             self._arrive()
 
     async def _await_holder(self, target: Sync) -> None:
+        if self._env.gate is not None:
+            await self._changed.until(lambda: self._target is not target)
+            return  # the invite shows that the run exists, and its holders may return
         me = self._env.transport.contact.id
         listed = await self._env.directory.lookup(self._run_id)
         outbound = any(contact.id != me and not contact.addresses for contact in listed)
@@ -252,7 +284,15 @@ class Follower:
         snapshot = await self._download.run(donors)
         if self.has_history and not self._is_behind():
             return
-        if forked and self.head.samples:
+        if self._target is not None and self._target.overrules == self.head:
+            log.warning(
+                "No trusted peer of run %r vouches for this peer's history. It leaves its own at epoch %d, "
+                "and loads theirs at epoch %d.",
+                self._run_id,
+                self.head.epoch,
+                snapshot.head.epoch,
+            )
+        elif forked and self.head.samples:
             log.warning(
                 "Run %r has split, and the other history holds more samples. This peer leaves its own at "
                 "epoch %d, discarding the rounds committed since the split, and loads the other.",

@@ -6,6 +6,7 @@ from typing import TypeVar
 
 from collabopt.net.interfaces import Bytes, Stream
 from collabopt.protocol import framing
+from collabopt.protocol.credentials import Grant
 from collabopt.protocol.framing import HEADER, MAX_MESSAGE_BYTES, Kind, ProtocolError
 from collabopt.protocol.messages import Message
 from collabopt.protocol.records import Record
@@ -36,6 +37,10 @@ class Link(ABC):
     remote: str
     idle = False
     """While idle, a link sends no heartbeats and expects none."""
+    trusted = True
+    """Whether the far end may do more than contribute. In a run with no owner, every peer may."""
+    grant: Grant | None = None
+    """The token that the far end has proved to hold."""
     round_trip = 0.0
     bytes_sent = 0
 

@@ -4,14 +4,15 @@ import asyncio
 import logging
 from collections.abc import Awaitable, Callable
 from contextlib import closing, suppress
+from itertools import count
 from math import inf
 
-from collabopt.errors import MismatchError, NetworkError
+from collabopt.errors import AdmissionError, MismatchError, NetworkError
 from collabopt.protocol.contact import Contact
-from collabopt.protocol.messages import Ask, Bridge, Fetch, Join, Part, Pin, Refusal, Roster
+from collabopt.protocol.messages import Ask, Bridge, Fetch, Join, Part, Pin, Refusal, Roster, WantRunFile
 from collabopt.protocol.spec import RunSpec, explain_mismatch
 from collabopt.swarm.coordinator import Coordinator
-from collabopt.swarm.donor import Donor, bridge
+from collabopt.swarm.donor import Bridges, Donor
 from collabopt.swarm.election import Allegiance, Election, Search
 from collabopt.swarm.environment import Environment, now
 from collabopt.swarm.follower import Follower
@@ -23,11 +24,13 @@ from collabopt.swarm.replica import Replica, Snapshot
 from collabopt.swarm.session import Session
 from collabopt.swarm.tasks import Signal, Tasks, first_leaf
 from collabopt.swarm.traffic import RightOfWay
+from collabopt.swarm.visits import obtain_charter, serve_run_file
 
 log = logging.getLogger(__name__)
 
 ANNOUNCE_SECONDS = 15.0
 GOODBYE_SECONDS = 0.6
+LONGEST_SEARCH_PAUSE = 3.0
 WAKING_SECONDS = 15.0
 """After a sleep, old connections are dead and the network may take this long to come back."""
 
@@ -43,14 +46,16 @@ class Member:
     ) -> None:
         self._run_id, self._replica, self._env = run_id, replica, env
         self._tasks = Tasks(self._fail)
-        self._network = Network(run_id, env, self._tasks, self._on_waking)
-        self._election = Election(run_id, self._network)
+        self._network = Network(run_id, env, self._tasks, self._on_waking, self._fail)
+        self._election = Election(self._network)
         self._mesh = Mesh(self._network)
         self._right_of_way = RightOfWay()
+        self._bridges = Bridges(self._network)
         self._incarnation = env.random.getrandbits(60)
         self._coordinator: Coordinator | None = None
         self._session: Session | None = None
         self._roster: tuple[Contact, ...] = ()
+        self._contributors: frozenset[str] = frozenset()
         self._run_spec: RunSpec | None = None
         self._woke_at = -inf
         self._leaving = False
@@ -105,7 +110,8 @@ class Member:
         with suppress(TimeoutError):
             async with asyncio.timeout(GOODBYE_SECONDS):
                 await self._stop_listening()
-                await self._env.directory.withdraw(self._run_id, self._election.contact)
+                for topic in self._network.topics:
+                    await self._env.directory.withdraw(topic, self._election.contact)
 
     async def stopped(self) -> None:
         await self._changed.until(lambda: self._leaving or self.error)
@@ -117,7 +123,7 @@ class Member:
 
     async def refresh(self) -> bool:
         """Load the state of the other members afresh. False if none has one to give."""
-        others = [contact for contact in self._roster if contact.id != self._network.me]
+        others = [c for c in self._roster if c.id != self._network.me and c.id not in self._contributors]
         return self._follower is not None and await self._follower.refresh(others)
 
     def _fail(self, error: BaseException) -> None:
@@ -149,8 +155,10 @@ class Member:
     # One coordinator after another
 
     async def _take_part(self) -> None:
+        if self._env.gate is not None:
+            await obtain_charter(self._network, lambda why: self._waiting_for(f"the signed run file ({why})"))
         # Announce, then look: of two peers that start together, at least one sees the other.
-        await self._env.directory.announce(self._run_id, self._election.contact)
+        await self._announce()
         self._tasks.spawn(self._keep_announcing())
         successor: Contact | None = None
         lost: PeerError | None = None
@@ -176,9 +184,31 @@ class Member:
     async def _keep_announcing(self) -> None:
         while True:
             await asyncio.sleep(ANNOUNCE_SECONDS)
-            await self._env.directory.announce(self._run_id, self._election.contact)
+            await self._announce()
+
+    async def _announce(self) -> None:
+        for topic in self._network.topics:
+            await self._env.directory.announce(topic, self._election.contact)
+
+    async def _await_trusted(self, lost: PeerError | None) -> Search:
+        """A contributor never leads, however long it is alone."""
+        for turn in count():
+            search = await self._election.search(
+                self._roster,
+                lost.peer if lost else None,
+                skip_lost=bool(lost and lost.silent) and not turn,
+                thorough=True,
+            )
+            if search.coordinator is not None:
+                break
+            why = f" ({search.obstacle})" if search.obstacle else ""
+            self._waiting_for(f"a trusted peer: only those coordinate this run, and none is in reach{why}")
+            await asyncio.sleep(min(TICK * (turn + 1), LONGEST_SEARCH_PAUSE))
+        return search
 
     async def _search(self, lost: PeerError | None) -> Search:
+        if not self._env.trusted:
+            return await self._await_trusted(lost)
         others = any(contact.addresses and contact.id != self._network.me for contact in self._roster)
         while True:
             began = now()
@@ -195,7 +225,8 @@ class Member:
             if search.coordinator is not None or not (slept or (waking and others and not search.answered)):
                 break
             await asyncio.sleep(TICK)
-        if search.coordinator is None and search.other_version and not self._roster:
+        # The version comes before the credentials, so in an owned run it is any stranger's word.
+        if search.coordinator is None and search.other_version and not self._roster and not self._env.gate:
             raise MismatchError(
                 f"Run {self._run_id!r} is held by {search.other_version}.\n"
                 "Install the same release of collabopt on every peer, or choose another run_id."
@@ -213,6 +244,8 @@ class Member:
         self._coordinator, tasks = coordinator, Tasks(self._fail)
         log.info("This peer coordinates run %r", self._run_id)
         near, far = LocalLink.pair(self._network.me)
+        if self._env.gate is not None and self._env.gate.token is not None:
+            far.grant = self._env.gate.token.grant
         try:
             tasks.spawn(coordinator.attend(far, self._join()))
             Scout(self._run_id, self._network, self._election, coordinator, tasks)
@@ -244,9 +277,9 @@ class Member:
             raise self._refused(welcome, link.remote)
         assert isinstance(welcome, Roster)
         allegiance = Allegiance(coordinator, link)
+        self._waiting_for(None)
         self._on_roster(allegiance, welcome)
         self._election.follow(allegiance)
-        self._waiting_for(None)
         self._session = Session(
             link, self._env, self._follower, self._spec, self._mesh, self._right_of_way, self._tasks
         )
@@ -262,11 +295,14 @@ class Member:
     def _on_roster(self, allegiance: Allegiance, roster: Roster) -> None:
         present = {contact.id: contact for contact in roster.members}
         self._mesh.forget({old.id for old in self._roster if _has_gone(old, present.get(old.id))})
-        self._roster = roster.members
+        self._roster, self._contributors = roster.members, frozenset(roster.contributors)
+        if self._follower is not None:
+            self._follower.pause(roster.paused)
         self._run_spec = roster.spec or self._run_spec
         spec = self._spec()
         allegiance.alone, allegiance.spec = len(present) == 1, spec.id if spec and roster.trainers else None
-        if (own := present.get(self._network.me)) is not None and allegiance.coordinator.id != own.id:
+        own = present.get(self._network.me)
+        if own is not None and allegiance.coordinator.id != own.id and self._env.trusted:
             self._election.note_dialable(bool(own.addresses))
 
     def _refused(self, refusal: Refusal, coordinator: str) -> Exception:
@@ -277,6 +313,11 @@ class Member:
                 f"Another live peer of run {self._run_id!r} has this identity "
                 f"({self._env.transport.identity}).\nStop that peer, or give this one its own identity_path."
             )
+        if refusal.cause == "seats" and self._env.gate and (token := self._env.gate.token):
+            return AdmissionError(
+                f"Token {token.id} of run {self._run_id!r} is in use by as many peers as it allows "
+                f"({token.grant.seats}).\nStop one of them, or ask the owner for another token."
+            )
         return PeerError(coordinator, "has no room" if refusal.cause == "full" else "no longer coordinates")
 
     def _waiting_for(self, what: str | None) -> None:
@@ -286,9 +327,13 @@ class Member:
     # Streams
 
     async def _serve(self, link: Link) -> None:
-        first = await link.receive(Ask, Join, Part, Bridge, Pin, Fetch, patience=2 * SILENCE)
+        first = await link.receive(Ask, Join, Part, Bridge, Pin, Fetch, WantRunFile, patience=2 * SILENCE)
         coordinator = self._coordinator
         match first:
+            case WantRunFile():
+                serve_run_file(link, self._env.gate.charter if self._env.gate else None)
+            case _ if not self._env.trusted:
+                raise PeerError(link.remote, "asked a contributor for a trusted peer's work", bad_input=True)
             case Ask():
                 if not self._leaving:
                     await self._election.answer(link, first)
@@ -300,7 +345,7 @@ class Member:
                 await self._mesh.serve(link, first)
             case Bridge() if coordinator is not None and coordinator.contact_of(link.remote):
                 if first.to != self._network.me and (donor := coordinator.contact_of(first.to)):
-                    await bridge(link, self._network, donor)
+                    await self._bridges.carry(link, donor)
             case Pin() | Fetch() if self._donor is not None:
                 await self._donor.serve(link, first)
 

@@ -44,7 +44,7 @@ class Scout:
     async def _scan_directory(self) -> None:
         began = now()
         while True:
-            listed = await self._network.env.directory.lookup(self._run_id)
+            listed = await self._network.leaders()
             others = [contact for contact in listed if contact.id != self._network.me]
             if others and not any(contact.addresses for contact in [self._election.contact, *others]):
                 self._warn_once(

@@ -12,9 +12,11 @@ from collections.abc import Awaitable, Callable
 from contextlib import closing, suppress
 from dataclasses import dataclass
 
+from collabopt.admission.gate import REASONS
 from collabopt.net.interfaces import Stream
 from collabopt.protocol.contact import Contact
 from collabopt.protocol.framing import HEADER, ProtocolError, VersionError, protocol_name
+from collabopt.swarm.admission import Doorkeeper
 from collabopt.swarm.environment import Environment, now
 from collabopt.swarm.link import Link, PeerError, WireLink, short
 from collabopt.swarm.tasks import Tasks
@@ -46,17 +48,39 @@ class _Watch:
 class Network:
     """Opens and accepts the links of one run."""
 
-    def __init__(self, run_id: str, env: Environment, tasks: Tasks, on_waking: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        run_id: str,
+        env: Environment,
+        tasks: Tasks,
+        on_waking: Callable[[], None],
+        on_shut_out: Callable[[BaseException], None],
+    ) -> None:
         self.env = env
         self.me = env.transport.contact.id
-        self._protocol = protocol_name(run_id)
+        self.run_id = env.gate.run.id if env.gate else run_id
+        self._protocol = protocol_name(self.run_id)
+        self._doorkeeper = env.gate and Doorkeeper(env.gate, self.me, env.wall_clock, on_shut_out)
+        self._revocations_passed_on = env.gate.revocations.number if env.gate else 0
+        # A lookup gives a bounded number of peers, and contributors must not crowd out the trusted ones.
+        self._leaders_topic = f"{self.run_id}\0trusted" if env.gate else run_id
+        self.topics = list(dict.fromkeys([self.run_id, self._leaders_topic if env.trusted else self.run_id]))
+        """What this peer is listed under in the directory."""
         self._tasks = tasks
         self._on_waking = on_waking
         self._links: dict[WireLink, _Watch] = {}
         self._incoming: Counter[str] = Counter()
         self._last_tick = now(), env.wall_clock()
 
-    async def open(self, contact: Contact) -> Link:
+    async def leaders(self) -> list[Contact]:
+        """The peers that claim to be fit to coordinate, and those of the invite."""
+        listed = await self.env.directory.lookup(self._leaders_topic)
+        known = {contact.id for contact in listed if contact.addresses}
+        anchors = self.env.gate.anchors if self.env.gate else ()
+        return [*(anchor for anchor in anchors if anchor.id not in known), *listed]
+
+    async def open(self, contact: Contact, *, anyone: bool = False) -> Link:
+        """A link to a trusted peer. Whoever is dialled coordinates, reduces or donates, unless `anyone`."""
         try:
             async with asyncio.timeout(SILENCE):
                 stream = await self.env.transport.open(contact, self._protocol)
@@ -69,6 +93,8 @@ class Network:
         try:
             started = now()
             await self._greet(link)
+            if not (link.trusted or anyone):
+                raise PeerError(contact.id, "it is not a trusted peer")
         except BaseException:
             link.close()
             raise
@@ -80,7 +106,7 @@ class Network:
 
         async def probe() -> None:
             with suppress(PeerError):
-                (await self.open(Contact(id=peer_id))).close()
+                (await self.open(Contact(id=peer_id), anyone=True)).close()
 
         self._tasks.spawn(probe())
 
@@ -112,10 +138,9 @@ class Network:
             # Whatever a stranger's bytes set off, they must not end this member.
             log.exception("Closed a stream from %s after an unexpected error", short(link.remote))
 
-    @staticmethod
-    async def _greet(link: WireLink) -> None:
+    async def _greet(self, link: WireLink) -> None:
         try:
-            await link.greet()
+            await (self._doorkeeper.greet(link) if self._doorkeeper else link.greet())
         except VersionError as error:
             raise OtherVersionError(link.remote, f"it speaks {error}", bad_input=True) from None
         except ProtocolError as error:
@@ -139,9 +164,21 @@ class Network:
                     self._on_waking()
                 self._last_tick = now(), self.env.wall_clock()
                 self._tick()
+                if self._doorkeeper is not None:
+                    self._review_credentials(self._doorkeeper)
         finally:
             for link in self._links:
                 link.close()
+
+    def _review_credentials(self, doorkeeper: Doorkeeper) -> None:
+        doorkeeper.check_own_standing()
+        if (number := doorkeeper.gate.revocations.number) > self._revocations_passed_on:
+            self._revocations_passed_on = number
+            for peer in dict.fromkeys(link.remote for link in self._links):
+                self.probe(peer)  # the greeting carries the list
+        for link in self._links:
+            if denial := doorkeeper.lapsed(link):
+                link.give_up(REASONS[denial], silent=False)
 
     def _tick(self) -> None:
         self._links = {link: watch for link, watch in self._links.items() if not link.closed}

@@ -1,12 +1,17 @@
 """The coordinator's record of its members, and what follows from it. No I/O and no clock."""
 
+import logging
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from collabopt.protocol.contact import Contact
 from collabopt.protocol.messages import Audit, Join, Progress, Tally
 from collabopt.protocol.records import Head, Plan, best_history
-from collabopt.swarm.link import Link
+from collabopt.swarm.ledger import Ledger
+from collabopt.swarm.link import Link, short
+
+log = logging.getLogger(__name__)
 
 RECENT_ROUNDS, RECENT_SECONDS = 3, 2.0
 """A member that is no further behind than either is nearly there."""
@@ -30,14 +35,31 @@ class Attendee:
     """How often it has been benched since it last contributed."""
     benched_until: float = 0.0
     unreachable_by: dict[str, float] = field(default_factory=dict)
+    claimed: int = 0
+    """The most samples that it has reported since it last answered a call."""
 
     @property
     def id(self) -> str:
         return self.link.remote
 
     @property
+    def trusted(self) -> bool:
+        return self.link.trusted
+
+    @property
+    def holder(self) -> str:
+        """Whom its conduct is held against: a token cannot be shed as a peer id can."""
+        return self.link.grant.id.hex() if self.link.grant else self.id
+
+    @property
+    def label(self) -> str:
+        """For a log line, with what the owner needs to revoke its token."""
+        return f"{short(self.id)} (token {self.holder})" if self.link.grant else short(self.id)
+
+    @property
     def contact(self) -> Contact:
-        return Contact(id=self.id) if self.dialable is False else self.join.contact
+        """Nobody needs to dial a contributor, so the addresses that it claims are never used or passed on."""
+        return Contact(id=self.id) if self.dialable is False or not self.trusted else self.join.contact
 
     @property
     def head(self) -> Head | None:
@@ -76,16 +98,22 @@ class Roll:
         self._audited: Head | None = None
         self._recent: dict[Head, float] = {}
         """The last few heads, and when each was passed."""
+        self._ledger = Ledger()
 
     def best_head(self) -> Head | None:
-        return best_history(member.head for member in self.attendees.values() if member.head is not None)
+        return best_history(m.head for m in self.attendees.values() if m.trusted and m.head is not None)
 
     def holders(self, head: Head) -> list[Attendee]:
         return [member for member in self.attendees.values() if (own := member.head) and own.id == head.id]
 
     def eligible(self, head: Head, at: float) -> list[Attendee]:
         """The members that may contribute to the round after `head`."""
-        return [m for m in self.holders(head) if m.benched_until <= at and not m.stands("idle")]
+        members = [m for m in self.holders(head) if self._is_active(m, at)]
+        return members if can_vouch(members) else []
+
+    def _is_active(self, member: Attendee, at: float) -> bool:
+        charged = not member.trusted and self._ledger.benched_until(member.holder) > at
+        return member.benched_until <= at and not charged and not member.stands("idle")
 
     def nearly_there(self, head: Head, at: float) -> list[Attendee]:
         """They listen to the next round while they fetch the last, or quick rounds would outrun them."""
@@ -93,27 +121,32 @@ class Roll:
             member
             for member in self.attendees.values()
             if (own := member.head) is not None and (own == head or own in self._recent)
-            if member.benched_until <= at and not member.stands("idle")
+            if self._is_active(member, at)
         ]
 
     def someone_lags(self, head: Head) -> bool:
         return any(m.progress and m.head != head and not m.stands("idle") for m in self.attendees.values())
 
     def min_peers(self) -> int:
-        """The strictest member's, so that no member sees its own promise broken."""
-        return max((member.join.min_peers for member in self.attendees.values()), default=1)
+        """The strictest trusted member's, so that none sees its own promise broken."""
+        return max((m.join.min_peers for m in self.attendees.values() if m.trusted), default=1)
 
     def may_reduce(self, member: Attendee, at: float) -> bool:
         cut_off = any(peer in self.attendees and at < until for peer, until in member.unreachable_by.items())
-        return bool(member.dialable) and not cut_off and member.benched_until <= at
+        return member.trusted and bool(member.dialable) and not cut_off and member.benched_until <= at
 
     def blame(self, reporter: Attendee, culprit: Attendee, *, bad_input: bool, at: float) -> None:
         """Change what the next plan may hold, so that the same failure cannot repeat for ever.
 
         One broken stream is forgiven. After two, neither end reduces; the coordinator, whom both reach,
         always can. After four, any other member sits this round out, as one that sends bad input does
-        at once.
+        at once. Between a contributor and a trusted member, the fault is always the contributor's.
         """
+        if not (reporter.trusted and culprit.trusted):
+            self.charge(culprit if reporter.trusted else reporter, at)
+            if bad_input and reporter.trusted:
+                culprit.bench(at)
+            return
         if bad_input:
             culprit.bench(at)
             return
@@ -125,6 +158,11 @@ class Roll:
                 member.unreachable_by[other.id] = at + NO_SHARE_SECONDS
             if member.strikes >= 4 and member is not coordinator:
                 member.bench(at)
+
+    def charge(self, member: Attendee, at: float) -> None:
+        """A member has spoilt an attempt. It counts only against a contributor."""
+        if not member.trusted and (seconds := self._ledger.charge(member.holder, at)):
+            log.warning("%s keeps spoiling rounds, and sits out for %.0f s", member.label, seconds)
 
     def committed(self, plan: Plan, at: float) -> None:
         self._recent[plan.parent] = at
@@ -140,21 +178,27 @@ class Roll:
                 member.benched_until = 0.0
 
     def drifted(self, head: Head) -> tuple[list[Attendee], list[Attendee]]:
-        """Once for each audit: the members whose state differs from the commonest, and those who hold it."""
+        """Once for each audit: who differs from the trusted members' commonest state, and who can give it."""
         holders = self.holders(head)
         audits: dict[Attendee, Audit] = {
             member: member.progress.audit
             for member in holders
             if member.progress and member.progress.audit and member.progress.audit.head != self._audited
         }
-        if not audits:
+        vouched = [audit.head for member, audit in audits.items() if member.trusted]
+        if not vouched:
             return [], []
-        latest = max((audit.head for audit in audits.values()), key=lambda at: at.epoch)
+        latest = max(vouched, key=lambda at: at.epoch)
         if self._audited is not None and latest.epoch < self._audited.epoch <= head.epoch:
             return [], []
         digests = {member: audit.digest for member, audit in audits.items() if audit.head == latest}
         if len(digests) < len(holders) and head.epoch < latest.epoch + AUDIT_PATIENCE_ROUNDS:
             return [], []
         self._audited = latest
-        common = Counter(digests.values()).most_common(1)[0][0]
+        common = Counter(digest for member, digest in digests.items() if member.trusted).most_common(1)[0][0]
         return [m for m in digests if digests[m] != common], [m for m in digests if digests[m] == common]
+
+
+def can_vouch(members: Iterable[Attendee]) -> bool:
+    """Whether one of them is trusted and will keep the next commit. Otherwise it would count for nothing."""
+    return any(member.trusted and member.progress and not member.progress.backlogged for member in members)

@@ -18,7 +18,7 @@ from collabopt.swarm import planner
 from collabopt.swarm.environment import now
 from collabopt.swarm.link import short
 from collabopt.swarm.network import PATIENCE
-from collabopt.swarm.roll import Attendee, Roll
+from collabopt.swarm.roll import Attendee, Roll, can_vouch
 
 MAX_GRACE = 600.0
 
@@ -58,7 +58,8 @@ class Rounds:
 
     def on_done(self, member: Attendee, done: Done) -> None:
         if (attempt := self._current(member, done.attempt)) and attempt.plan is not None:
-            if not attempt.done and done.digest is not None:
+            # A contributor's early word would have everyone dropped from a round that is merely long.
+            if member.trusted and done.digest is not None and attempt.deadline == float("inf"):
                 attempt.deadline = now() + PATIENCE + 20 * (now() - attempt.began)
             attempt.done[member] = done
 
@@ -73,6 +74,7 @@ class Rounds:
         attempt = self._attempt
         if attempt is None or member not in attempt.members:
             return
+        self._roll.charge(member, now())
         attempt.members.remove(member)
         attempt.ready.pop(member, None)
         if attempt.plan is not None:
@@ -145,6 +147,9 @@ class Rounds:
         if sum(r.samples for r in offers) < spec.target_samples or len(offers) < self._roll.min_peers():
             self.abort("too little is left for a round")
             return
+        if not can_vouch(attempt.members):
+            self.abort("no trusted member could keep the result")
+            return
         at, roll = now(), self._roll
         listeners = {*attempt.members, *roll.nearly_there(attempt.parent, at)}
         reducers = {
@@ -189,12 +194,13 @@ class Rounds:
 
     def _commit(self, attempt: _Attempt, plan: Plan) -> bool:
         listeners = [m for m, seat in zip(attempt.members, plan.seats, strict=True) if seat.listens]
-        digest, count = Counter(attempt.done[member].digest for member in listeners).most_common(1)[0]
-        if digest is None or count < len(listeners):
+        digest = Counter(attempt.done[m].digest for m in listeners if m.trusted).most_common(1)[0][0]
+        if digest is None or any(attempt.done[member].digest != digest for member in listeners):
             # Either a listener lies or a reducer does, so trust neither in the next attempt.
             for member in listeners:
                 if digest is None or attempt.done[member].digest != digest:
                     member.bench(now())
+                    self._roll.charge(member, now())
             self.abort("members received different results")
             return False
         self._attempt, self._failures, self._collecting_since = None, 0, now()
