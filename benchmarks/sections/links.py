@@ -9,6 +9,7 @@ from benchmarks.figures import at_least, seconds, table
 from benchmarks.systems.gloo import GlooAllReduce
 from benchmarks.systems.hivemind import HivemindAllReduce
 from benchmarks.systems.ours import Ours, lockstep
+from benchmarks.systems.sockets import AllToAll
 from benchmarks.workloads import Synthetic
 
 LIMIT = 900
@@ -70,6 +71,13 @@ def _measure_case(case, values, rounds):
             crew.start(GlooAllReduce, values, count=PEERS, delay=delay, peers=PEERS)
             result["gloo"] = _median_round(crew, case, 1, rounds)
 
+    if case.codec == "none" and case.rates[0] and not case.uneven:
+        with Crew() as crew:
+            for _ in range(PEERS):
+                crew.add(AllToAll, values, delay=delay)
+            crew.call("join", crew.call("address"))
+            result["tcp"] = _median_round(crew, case, 1, rounds)
+
     told = {"hivemind_told": case.rates} if case.uneven else {}
     for name, bandwidths in {"hivemind": None, **told}.items():
         with Crew() as crew:
@@ -97,6 +105,7 @@ def render(result):
             [
                 label,
                 seconds(row.get("limit")),
+                seconds(row.get("tcp")),
                 seconds(row.get("gloo")),
                 hivemind,
                 seconds(row["ours"]),
@@ -105,7 +114,8 @@ def render(result):
             ]
         )
     return table(
-        ["Work", "Limit", *SYSTEMS.values(), "Share of the limit", "hivemind's time over ours"], rows
+        ["Work", "Limit", "Plain TCP", *SYSTEMS.values(), "Share of the limit", "hivemind's time over ours"],
+        rows,
     )
 
 

@@ -12,7 +12,7 @@ from collabopt.protocol.records import MAX_HYPERPARAMETERS, Count, Record, Sampl
 
 MAX_VALUES = 1 << 36
 # Small chunks fill a slow pipeline sooner; large ones cost fewer calls and still fit the cache.
-MIN_CHUNK, MAX_CHUNK, CHUNKS_WANTED = 1 << 15, 1 << 17, 128
+MIN_CHUNK, MAX_CHUNK, CHUNKS_WANTED = 1 << 15, 1 << 17, 512
 
 Text = Annotated[str, Field(max_length=1024)]
 
@@ -53,7 +53,10 @@ class Layout(Record):
 def _cut(sections: Sequence[Section]) -> list[Chunk]:
     chunks = []
     for index, section in enumerate(sections):
-        size = min(max(1 << (section.numel // CHUNKS_WANTED).bit_length(), MIN_CHUNK), MAX_CHUNK)
+        # Uncompressed values take the longest to send, so a long run of them is cut finer still.
+        bulky = section.codec == "none" and section.numel > 16 * MIN_CHUNK
+        smallest = (MIN_CHUNK + 1) // 2 if bulky else MIN_CHUNK
+        size = min(max(1 << (section.numel // CHUNKS_WANTED).bit_length(), smallest), MAX_CHUNK)
         for start in range(0, section.numel, size):
             chunks.append(Chunk(index, start, min(start + size, section.numel), section.codec))
     return chunks

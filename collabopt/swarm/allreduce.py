@@ -24,6 +24,8 @@ REDUCER_BYTES = 64 << 20
 """What a reducer reads ahead from fast contributors, all told, while it waits for a slow one."""
 MIN_BURST_BYTES = 96 << 10
 """A shorter burst says more about buffers than about the link."""
+BURST_ROUND_TRIPS = 5
+"""On a long link, one that ends sooner says more about who started first."""
 
 codec_for = lru_cache(maxsize=32)(codec_named)
 
@@ -161,10 +163,12 @@ class AllReduce:
         started, received = now(), 0
         for index in run:
             payload = await receive_chunk(link, phase.chunks[index], PATIENCE)
-            if measure and received < OPENING_BYTES:
-                received += len(payload)
+            if measure:
+                received, elapsed = received + len(payload), max(now() - started, 1e-4)
                 if received >= MIN_BURST_BYTES:
-                    self.rates[link.remote] = received / max(now() - started, 1e-4)
+                    self.rates[link.remote] = received / elapsed
+                shortest = BURST_ROUND_TRIPS * self._mesh.round_trip_to(link.remote)
+                measure = received < OPENING_BYTES or elapsed < shortest
             await queue.put(payload)
 
     def _mean(self, chunk: Chunk, contributors: Sequence[Seat], payloads: Sequence[Payload]) -> memoryview:

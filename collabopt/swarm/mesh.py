@@ -19,29 +19,32 @@ from collabopt.swarm.tasks import Signal
 OPENING_BYTES = 512 << 10
 MAX_WINDOW_BYTES = 16 << 20
 MIN_WINDOW_CHUNKS = 3
+WINDOW_SECONDS, WINDOW_ROUND_TRIPS = 0.05, 10
 
 
 class Window:
     """Bounds the bytes sent to a reducer and not yet answered.
 
-    Too many, and results queue behind contributions until the round's end. Too few, and a long link
-    runs dry. So the window is a fixed part plus a few round trips at the rate seen on the link.
+    Too many, and a router's queue overflows and results wait behind contributions. Too few, and a long
+    link runs dry whenever TCP mends a loss on any of the round's connections. So after the opening burst
+    the window is a time at the rate seen on the link: a short queue, plus several round trips.
     """
 
     def __init__(self) -> None:
         self._rate = 0.0
-        self._round_trip = float("inf")
+        self.round_trip = float("inf")
         self._flight: deque[tuple[int, float]] = deque()
         self._in_flight = self._answered = 0
         self._opened = 0.0
 
     def open(self, round_trip: float) -> None:
-        self._round_trip = min(self._round_trip, round_trip)
+        self.round_trip = min(self.round_trip, round_trip)
         self._opened, self._answered = now(), 0
 
     @property
     def size(self) -> float:
-        return min(OPENING_BYTES + 3 * self._rate * self._round_trip, MAX_WINDOW_BYTES)
+        steady = self._rate * (WINDOW_SECONDS + WINDOW_ROUND_TRIPS * self.round_trip)
+        return min(max(OPENING_BYTES - self._answered, steady), MAX_WINDOW_BYTES)
 
     @property
     def has_room(self) -> bool:
@@ -55,7 +58,7 @@ class Window:
         size, sent_at = self._flight.popleft()
         self._in_flight -= size
         self._answered += size
-        self._round_trip = min(self._round_trip, now() - sent_at)
+        self.round_trip = min(self.round_trip, now() - sent_at)
         # The first answers say little, so an earlier round's rate fades instead of being replaced.
         self._rate = max(self._answered / max(now() - self._opened, 1e-3), 0.9 * self._rate)
 
@@ -86,6 +89,10 @@ class Mesh:
         if reducer.id not in self._outlets:
             self._outlets[reducer.id] = await self._network.open(reducer), Window()
         return self._outlets[reducer.id]
+
+    def round_trip_to(self, peer: str) -> float:
+        """Zero unless the peer has reduced for us."""
+        return self._outlets[peer][1].round_trip if peer in self._outlets else 0.0
 
     async def serve(self, link: Link, part: Part) -> None:
         """Hold an incoming link ready for reducers, one part after another."""
