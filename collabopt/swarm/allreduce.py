@@ -91,7 +91,7 @@ class AllReduce:
                     near, far = LocalLink.pair(seat.contact.id)
                     group.create_task(self._reduce(phase, run, far))
                     if seat.listens:
-                        group.create_task(self._trade(phase, run, near, Window()))
+                        group.create_task(self._trade(phase, run, near, Window(near)))
                 elif run and self._seat.listens:
                     group.create_task(self._trade_with(seat, phase, run))
 
@@ -99,15 +99,17 @@ class AllReduce:
 
     async def _trade_with(self, reducer: Seat, phase: _Phase, run: range) -> None:
         link, window = await self._mesh.outlet(reducer.contact)
-        link.idle = False
         link.send(Part(plan=self.plan.id, phase=phase.number))
+        if link.idle:
+            link.expect_echo()
+        link.idle = False
         await self._trade(phase, run, link, window)
         link.idle = True
 
     async def _trade(self, phase: _Phase, run: range, link: Link, window: Window) -> None:
         """Keep the window full of our chunks, and take in one result for each."""
         unsent = deque(run)
-        window.open(link.round_trip)
+        window.open()
         for index in run:
             while self.contribution is not None and unsent and window.has_room:
                 payload = as_bytes(self.contribution.encode(phase.chunks[unsent.popleft()]))

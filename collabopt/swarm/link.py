@@ -9,6 +9,7 @@ from collabopt.protocol import framing
 from collabopt.protocol.framing import HEADER, MAX_MESSAGE_BYTES, Kind, ProtocolError
 from collabopt.protocol.messages import Message
 from collabopt.protocol.records import Record
+from collabopt.swarm.environment import now
 
 M = TypeVar("M", bound=Record)
 Payload = bytearray | memoryview
@@ -37,7 +38,11 @@ class Link(ABC):
     idle = False
     """While idle, a link sends no heartbeats and expects none."""
     round_trip = 0.0
+    """The shortest seen."""
+    echoed = False
+    """Until then `round_trip` is that of the greeting, which may have queued behind other links' data."""
     bytes_sent = 0
+    _asked_at: float | None = None
 
     @property
     def bytes_received(self) -> int:
@@ -45,6 +50,13 @@ class Link(ABC):
 
     @abstractmethod
     def send(self, frame: Message | Bytes) -> None: ...
+
+    @abstractmethod
+    def ping(self) -> None: ...
+
+    def expect_echo(self) -> None:
+        """The next frame to arrive will be a prompt answer to the one just sent."""
+        self._asked_at = now()
 
     @abstractmethod
     async def next_frame(
@@ -113,6 +125,9 @@ class WireLink(Link):
         try:
             while True:
                 header = await self._read(HEADER.size)
+                if self._asked_at is not None:
+                    self.round_trip = min(self.round_trip, now() - self._asked_at)
+                    self._asked_at, self.echoed = None, True
                 kind, length = framing.parse_header(header, max_message=max_message, max_data=max_data)
                 body = await self._read(length) if length else bytearray()
                 if kind is Kind.DATA:
@@ -182,6 +197,9 @@ class LocalLink(Link):
             self._inbox.put_nowait(None)
             raise PeerError(self.remote, "the connection closed")
         return frame
+
+    def ping(self) -> None:
+        return
 
     async def drain(self) -> None:
         return

@@ -30,20 +30,19 @@ class Window:
     the window is a time at the rate seen on the link: a short queue, plus several round trips.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, link: Link) -> None:
+        self._link = link
         self._rate = 0.0
-        self.round_trip = float("inf")
-        self._flight: deque[tuple[int, float]] = deque()
+        self._flight: deque[int] = deque()
         self._in_flight = self._answered = 0
         self._opened = 0.0
 
-    def open(self, round_trip: float) -> None:
-        self.round_trip = min(self.round_trip, round_trip)
+    def open(self) -> None:
         self._opened, self._answered = now(), 0
 
     @property
     def size(self) -> float:
-        steady = self._rate * (WINDOW_SECONDS + WINDOW_ROUND_TRIPS * self.round_trip)
+        steady = self._rate * (WINDOW_SECONDS + WINDOW_ROUND_TRIPS * self._link.round_trip)
         return min(max(OPENING_BYTES - self._answered, steady), MAX_WINDOW_BYTES)
 
     @property
@@ -51,14 +50,13 @@ class Window:
         return len(self._flight) < MIN_WINDOW_CHUNKS or self._in_flight < self.size
 
     def sent(self, size: int) -> None:
-        self._flight.append((size, now()))
+        self._flight.append(size)
         self._in_flight += size
 
     def answered(self) -> None:
-        size, sent_at = self._flight.popleft()
+        size = self._flight.popleft()
         self._in_flight -= size
         self._answered += size
-        self.round_trip = min(self.round_trip, now() - sent_at)
         # The first answers say little, so an earlier round's rate fades instead of being replaced.
         self._rate = max(self._answered / max(now() - self._opened, 1e-3), 0.9 * self._rate)
 
@@ -87,12 +85,14 @@ class Mesh:
         if reducer.id in self._outlets and not (abandoned := self._outlets[reducer.id][0]).idle:
             self._close(abandoned)
         if reducer.id not in self._outlets:
-            self._outlets[reducer.id] = await self._network.open(reducer), Window()
+            link = await self._network.open(reducer)
+            self._outlets[reducer.id] = link, Window(link)
         return self._outlets[reducer.id]
 
     def round_trip_to(self, peer: str) -> float:
-        """Zero unless the peer has reduced for us."""
-        return self._outlets[peer][1].round_trip if peer in self._outlets else 0.0
+        """Zero unless it has been timed on an empty link."""
+        link = self._outlets[peer][0] if peer in self._outlets else None
+        return link.round_trip if link and link.echoed else 0.0
 
     async def serve(self, link: Link, part: Part) -> None:
         """Hold an incoming link ready for reducers, one part after another."""
@@ -112,6 +112,7 @@ class Mesh:
                     return
                 link.idle = True
                 part = await link.receive(Part, limit=256)
+                link.ping()  # queues are empty between parts, so this times the bare link
         finally:
             self._close(link)
 
