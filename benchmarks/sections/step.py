@@ -13,7 +13,7 @@ from benchmarks.workloads import Synthetic
 
 LIMIT = 180
 TENSORS = 10
-REPEATS = {100_000: 2000, 25_000_000: 30}
+REPEATS = {100_000: 2000, 25_000_000: 200}
 
 
 class Stepper(Ours):

@@ -10,7 +10,6 @@ import torch
 from benchmarks.systems.trainer import Trainer
 
 MATCHMAKING_SECONDS = 1.0
-REQUEST_TIMEOUT = 0.5
 TRACKER = {"min_refresh_period": 0.02, "default_refresh_period": 0.05, "max_refresh_period": 0.2}
 # By default it also averages the weights every round, and waits a minute for a round that has failed.
 DEFAULTS = {"average_state_every": 10**9, "averaging_timeout": 10.0}
@@ -43,8 +42,8 @@ class Hivemind(_Node, Trainer):
         super().__init__(place, workload)
         self.load()
 
-    def join(self, peers, codec="none", powersgd_rank=None, **options):
-        group = {"request_timeout": REQUEST_TIMEOUT, "target_group_size": peers}
+    def join(self, peers, codec="none", powersgd_rank=None, matchmaking_time=MATCHMAKING_SECONDS, **options):
+        group = {"request_timeout": matchmaking_time / 2, "target_group_size": peers}
         if powersgd_rank:
             averager = import_module("hivemind.optim.power_sgd_averager").PowerSGDGradientAverager
             options["grad_averager_factory"] = partial(averager, averager_rank=powersgd_rank, **group)
@@ -58,7 +57,7 @@ class Hivemind(_Node, Trainer):
             optimizer=self.work.optimizer,
             scheduler=self.work.scheduler,
             batch_size_per_step=self.work.batch_size,
-            matchmaking_time=MATCHMAKING_SECONDS,
+            matchmaking_time=matchmaking_time,
             averager_opts=group,
             tracker_opts=TRACKER,
             grad_compression=self.compression(codec),
@@ -102,7 +101,7 @@ class HivemindAllReduce(_Node):
             target_group_size=peers,
             min_group_size=peers,
             min_matchmaking_time=MATCHMAKING_SECONDS,
-            request_timeout=REQUEST_TIMEOUT,
+            request_timeout=MATCHMAKING_SECONDS / 2,
             compression=self.compression(codec),
             bandwidth=bandwidths and bandwidths[self.place.index],
             start=True,

@@ -1,7 +1,7 @@
 """One attempt's exchange of tensors: chunks stream to reducers while their results stream back."""
 
 import asyncio
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -69,9 +69,11 @@ class AllReduce:
         self.digest: bytes | None = None
         self.rates: dict[str, float] = {}
         self._layout, self._seat, self._mesh = layout, seat, mesh
+        self._received: Counter[str] = Counter()
 
     async def run(self, offload: Offload) -> None:
         """Fill in the result, or raise a group that holds a `PeerError`."""
+        started = now()
         digests: list[bytes] = []
         for number, chunks in enumerate(self._layout.chunks):
             if self.contribution is not None:
@@ -80,6 +82,9 @@ class AllReduce:
             await self._run_phase(phase)
             self.result.append(phase.results)
             digests += phase.digests
+        # A burst may be unlucky, but a link is at least as fast as all that it carried.
+        seconds = max(now() - started, 1e-4)
+        self.rates = {peer: max(burst, self._received[peer] / seconds) for peer, burst in self.rates.items()}
         if self._seat.listens:
             self.digest = digest_of(digests)
 
@@ -119,6 +124,7 @@ class AllReduce:
                 await asyncio.sleep(0)
             # A reducer waits for its slowest contributor, and must be the one to give up first.
             result = await receive_chunk(link, phase.chunks[index], 3 * PATIENCE)
+            self._received[link.remote] += len(result)
             if self.contribution is not None:
                 window.answered()
             phase.results[index], phase.digests[index] = result, digest_of([result])
@@ -165,6 +171,7 @@ class AllReduce:
         started, received = now(), 0
         for index in run:
             payload = await receive_chunk(link, phase.chunks[index], PATIENCE)
+            self._received[link.remote] += len(payload)
             if measure:
                 received, elapsed = received + len(payload), max(now() - started, 1e-4)
                 if received >= MIN_BURST_BYTES:
