@@ -2,6 +2,7 @@
 
 import os
 import threading
+import time
 import weakref
 from contextlib import suppress
 from dataclasses import replace
@@ -13,6 +14,8 @@ from collabopt.net.addresses import Address, widest_first
 from collabopt.net.hivemind_adapter import DAEMON_PATH
 from collabopt.net.platforms import cannot_run
 from collabopt.peer import Peer
+
+START_SECONDS = 60.0
 
 _running: "weakref.WeakSet[Processes]" = weakref.WeakSet()
 
@@ -55,7 +58,7 @@ class Processes:
     def start_dht(self, options: dict[str, Any]) -> None:
         dht = stock.DHT(start=False, **options)
         try:
-            self._start(dht)
+            self._start(dht, options["startup_timeout"] + START_SECONDS)
         except Exception as error:
             raise _start_failure(str(error), options["initial_peers"]) from None
         self.dht = dht
@@ -70,18 +73,20 @@ class Processes:
         except (AssertionError, KeyError, TypeError, ValueError) as error:
             raise ConfigError(f"hivemind refuses these options: {error!r}") from error
 
-    def _start(self, process: Any) -> None:
+    def _start(self, process: Any, patience: float = START_SECONDS) -> None:
         with self._lock:
             self.refuse_if_closed()
             stock.fork(process)
             self._own.append(process)
-        while True:
+        deadline = time.monotonic() + patience
+        while time.monotonic() < deadline and not (self.unwanted.is_set() or self.closed):
+            ended = not process.is_alive()
             with suppress(TimeoutError):
-                return process.wait_until_ready(0.1)  # type: ignore[no-any-return]
-            if self.unwanted.is_set() or self.closed:
-                raise NetworkError("the start was given up")
-            if not process.is_alive():
-                return process.wait_until_ready(1.0)  # type: ignore[no-any-return]
+                process.wait_until_ready(1.0 if ended else 0.1)
+                return
+            if ended:
+                raise NetworkError(f"The process {process.name} ended with status {process.exitcode}.")
+        raise NetworkError(f"The process {process.name} did not get ready.")
 
     def addresses(self) -> list[str]:
         found = []
@@ -129,11 +134,11 @@ class Processes:
         # Without the DHT's daemon, an averager's own way of stopping only fails, slowly.
         orderly = self.dht is not None and self.dht.is_alive()
         for process in reversed(self._own):
+            process.terminate = lambda: None  # hivemind's last resort, which `kill` does more safely
             with suppress(OSError):
                 if orderly and process.is_alive():
                     process.shutdown()
-            process.kill()
-            process.join()
+            stock.kill(process)
 
 
 def _start_failure(cause: str, initial_peers: list[str]) -> NetworkError:

@@ -12,7 +12,7 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from multiprocessing.context import ForkProcess
 from typing import Any
@@ -42,7 +42,7 @@ def fork(process: Any) -> None:
 
     An orphan would hold a dead leader's sockets open, and its followers would wait for it.
     """
-    run, parent = process.run, os.getpid()
+    run, parent, collecting = process.run, os.getpid(), gc.isenabled()
 
     def watch() -> None:
         while os.getppid() == parent:
@@ -50,7 +50,8 @@ def fork(process: Any) -> None:
         os._exit(1)
 
     def run_as_child() -> None:
-        gc.freeze()  # The parent's garbage may hold threads and sockets, such as an old process group's.
+        gc.freeze()
+        gc.enable()
         signal.set_wakeup_fd(-1)
         signal.signal(signal.SIGINT, signal.SIG_IGN)
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
@@ -58,10 +59,29 @@ def fork(process: Any) -> None:
         run()
 
     process.run, process._Popen = run_as_child, ForkProcess._Popen
+    # The child must never collect our garbage. An old process group, say, would join threads that it lacks.
+    gc.disable()
     try:
         process.start()
     finally:
         del process.run
+        if collecting:
+            gc.enable()
+
+
+def kill(process: Any) -> None:
+    """All of hivemind's processes share these locks, and one that died holding any would stall the rest."""
+    futures = hivemind.utils.mpfuture
+    locks = [futures.MPFuture._initialization_lock, futures.SharedBytes._lock, futures.MPFuture._update_lock]
+    for lock in locks:
+        lock.acquire(timeout=_GOODBYE_SECONDS)  # If it is not to be had, its holder is dead or about to be.
+    try:
+        process.kill()
+        process.join()
+    finally:
+        for lock in locks:
+            with suppress(ValueError):
+                lock.release()
 
 
 @contextmanager
@@ -239,16 +259,20 @@ class Stock(hivemind.Optimizer):  # type: ignore[misc,name-defined]
             for control in filter(None, [self.scheduled_grads, *averager.rounds]):
                 control.cancel()
             averager.step_executor.shutdown(wait=False)
-        for donor in filter(None, [averager, vars(self).get("grad_averager")]):
-            if donor.is_alive():
-                donor.allow_state_sharing = False  # or newcomers would try a peer that has left
         if tracker := vars(self).get("tracker"):
-            # The tracker says goodbye without waiting, and the DHT may be about to stop.
             with suppress(OSError):
                 tracker.shutdown(_GOODBYE_SECONDS)
                 if self.dht.is_alive():
-                    reports = self.dht.get(tracker.training_progress_key, latest=True, return_future=True)
-                    reports.result(_GOODBYE_SECONDS)
+                    self._withdraw(filter(None, [averager, vars(self).get("grad_averager")]))
+
+    def _withdraw(self, donors: Iterable[Any]) -> None:
+        """Spare newcomers a donor that has left, and let the last records out before the DHT stops."""
+        own = self.tracker.local_progress.peer_id
+        for donor in donors:
+            expiry = hivemind.utils.get_dht_time() + donor.declare_state_period
+            self.dht.store(f"{donor.prefix}.all_averagers", None, expiry, own, return_future=True)
+        key = self.tracker.training_progress_key
+        self.dht.get(key, latest=True, return_future=True).result(_GOODBYE_SECONDS)
 
     def __del__(self) -> None:
         pass  # hivemind's would shut down a second time
