@@ -74,9 +74,7 @@ def test_they_train_in_one_run_and_agree(node, method):
         cast.feed(step)
     assert cast.opt.local_epoch == 5
     assert not node.leads or sorted(cast.opt.last_round.samples.values()) == [4, 8, 16]
-    for weights in of_everyone(own := whole(cast.model)):
-        # A shard's last values can take another path through a vectorised kernel.
-        torch.testing.assert_close(weights, own, rtol=0, atol=0 if method is DiLoCo else 1e-6)
+    assert_identical(*of_everyone(own := whole(cast.model)))
     if method is CollaborativeOptimizer:
         assert_near(own, trained_plainly([batches(step, MEMBERS) for step in range(5)]))
 

@@ -19,6 +19,7 @@ from collabopt import (
     StateError,
     average_gradients,
 )
+from collabopt.optim.engine.core import SMALL_AUDIT_EPOCHS
 from tests.integration.ddp_node import adam
 from tests.integration.node_kinds import Awkward, assert_near, mesh_of, prepared, whole
 from tests.integration.torchrun import on_ranks
@@ -199,6 +200,29 @@ def test_a_sharded_leader_alone_reloads_from_a_peer(node, method):
     weights = whole(model)
     node.arrange()
     node.assert_equal(weights)
+
+
+@pytest.mark.parametrize("kind", ["unwrapped, shard_optimizer", "fsdp"])
+@on_ranks
+def test_a_sharded_node_that_has_drifted_is_evened_out(node, kind):
+    node.meet_at(0)
+    inside, options = node.arrange([1, 2]), {"target_batch_size": 1, "min_peers": 2}
+    if not inside:
+        opt = node.join(model := Awkward(), kind=CollaborativeOptimizer, **options)
+    dist.barrier()
+    if inside:
+        model, more = prepared(node, kind, Awkward())
+        opt = node.join(model, **options, **more)
+        model.first.weight.detach().add_(1e-4)
+    for epoch in range(1, 200):
+        while opt.local_epoch < epoch:
+            feed(model, opt, epoch, 4)
+        weights = [None] * 3
+        dist.all_gather_object(weights, whole(model))
+        if torch.equal(weights[0]["first.weight"], weights[1]["first.weight"]):
+            break
+    assert_identical(*weights)
+    assert opt.local_epoch >= SMALL_AUDIT_EPOCHS
 
 
 @on_ranks(deaths=1)
