@@ -58,7 +58,8 @@ def fork(process: Any) -> None:
         threading.Thread(target=watch, daemon=True).start()
         run()
 
-    process.run, process._Popen = run_as_child, ForkProcess._Popen
+    process.run = run_as_child
+    process._Popen, process._after_fork = ForkProcess._Popen, ForkProcess._after_fork  # type: ignore[attr-defined]
     # The child must never collect our garbage. An old process group, say, would join threads that it lacks.
     gc.disable()
     try:
@@ -196,7 +197,7 @@ class WatchedAverager(_StateAverager, _Network):  # type: ignore[misc]
 
 class _Tracker(hivemind.optim.progress_tracker.ProgressTracker):  # type: ignore[misc,name-defined]
     def run(self) -> None:
-        """hivemind leaves the loop open, and asyncio would complain of each report that is still on its way."""
+        """hivemind leaves the loop open, and asyncio would complain of each report still on its way."""
         super().run()
         loop = asyncio.get_event_loop()
         if reports := asyncio.all_tasks(loop):

@@ -11,8 +11,13 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.debug import _clear_sharding_prop_cache
 
-from collabopt import ConfigError, MismatchError, average_gradients, gradient_metrics
+from collabopt import ConfigError, DiLoCo, MismatchError, average_gradients, gradient_metrics
+from tests.integration import node_kinds
 from tests.integration.ddp_node import adam
 from tests.integration.torchrun import on_ranks
 from tests.metrics_reference import Awkward, described, near, plain_metrics
@@ -23,14 +28,11 @@ BATCHES = [(rank, 4) for rank in EVERYONE]
 
 
 def mesh_of(*shape, device="cpu"):
-    from torch.distributed.device_mesh import init_device_mesh
-
+    _clear_sharding_prop_cache()  # It holds equal meshes, whose groups earlier tests have destroyed.
     return init_device_mesh(device, shape, mesh_dim_names=("copies", "shards")[-len(shape) :])
 
 
 def sharded(model, mesh):
-    from torch.distributed.fsdp import fully_shard
-
     fully_shard(model.block, mesh=mesh)
     return fully_shard(model, mesh=mesh)
 
@@ -89,7 +91,7 @@ def one_stage(ranks):
     [("DDP", [0]), ("unwrapped", EVERYONE), ("ZeRO", [0]), ("FSDP2", [0]), ("hybrid", [0, 2])],
 )
 @on_ranks(world=4)
-def test_every_kind_of_node_equals_one_process(node, kind, firsts):
+def test_with_torchs_own_optimizers_every_layout_equals_one_process(node, kind, firsts):
     if kind in ("FSDP2", "hybrid"):
         model = sharded(Awkward(), mesh_of(4) if kind == "FSDP2" else mesh_of(2, 2))
         assert model.head.weight.to_local().numel() == (5 if node.rank in firsts else 0)
@@ -109,6 +111,29 @@ def test_every_kind_of_node_equals_one_process(node, kind, firsts):
     with torch.no_grad():
         loss_of(model, 9, 2)  # An evaluation leaves gathered parameters in place of the shards.
     assert_reported(gradient_metrics(model, weights=True, optimizer=optimizer), after_one_step(), on=firsts)
+
+
+@pytest.mark.parametrize(
+    "method", [{"target_batch_size": 1}, {"inner": DiLoCo, "sync_every": 8}], ids=["sync", "DiLoCo"]
+)
+@node_kinds.every_kind
+@on_ranks(world=4)
+def test_every_kind_of_node_equals_one_process_wherever_its_optimizers_state_is(node, kind, method):
+    node.arrange(leader=3)
+    model, options = node_kinds.prepared(node, kind, node_kinds.Awkward())
+    opt, sizes = node.join(model, **method, **options), node_kinds.sizes_for(node, kind)
+    node.feed(model, opt, 0, sizes)
+    batches = node.batches(1, sizes)
+    accumulate(model, [batches[node.rank]])
+    if kind.startswith("unwrapped"):
+        average_gradients(model.parameters(), group=node.group, batch_size=sizes[node.rank])
+    metrics = gradient_metrics(model, weights=True, optimizer=opt)
+
+    plain = node_kinds.Awkward()
+    plain_training(plain, optimizer := adam(plain), [node.batches(0, sizes)])
+    accumulate(plain, batches)
+    expected = plain_metrics(plain, weights=True, adam=optimizer)
+    assert_reported(metrics, expected, on=[0, 2] if kind == "hybrid" else [0])
 
 
 @on_ranks(world=4)
@@ -136,8 +161,6 @@ def test_a_hybrid_node_reduces_in_three_collectives_over_the_shard_group_alone(n
 
 @on_ranks(world=4)
 def test_every_placement_counts_each_value_once_and_groups_go_in_one_order(node):
-    from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
-
     mesh, rank = mesh_of(2, 2), dist.get_rank()
     placements = {
         "rows": [Replicate(), Shard(0)],
@@ -174,8 +197,6 @@ def test_a_group_joins_pieces_and_parameters_that_only_some_ranks_have(node):
 
 @on_ranks(world=4)
 def test_a_group_joins_pipeline_stages_that_are_sharded_themselves(node):
-    from torch.distributed.tensor import Shard, distribute_tensor
-
     mesh, stage = mesh_of(2, 2), dist.get_rank() // 2
     whole = {"stage0": torch.arange(3.0), "stage1": -torch.arange(7.0)}
     name = f"stage{stage}"
