@@ -18,6 +18,7 @@ TIMED = [
     "step",
     "growth",
     "peers",
+    "nodes",
 ]
 """These need a quiet machine."""
 UNTIMED = ["memory", "compression", "diloco"]

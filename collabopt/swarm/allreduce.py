@@ -24,8 +24,6 @@ REDUCER_BYTES = 64 << 20
 """What a reducer reads ahead from fast contributors, all told, while it waits for a slow one."""
 MIN_BURST_BYTES = 96 << 10
 """A shorter burst says more about buffers than about the link."""
-BURST_ROUND_TRIPS = 5
-"""On a long link, one that ends sooner says more about who started first."""
 
 codec_for = lru_cache(maxsize=32)(codec_named)
 
@@ -168,16 +166,15 @@ class AllReduce:
         self, phase: _Phase, run: range, link: Link, queue: asyncio.Queue[Payload], *, measure: bool
     ) -> None:
         """Read one contributor's chunks. Its opening burst waits for nobody, so it shows the link's speed."""
-        started, received = now(), 0
+        # It may have heard of the plan before we did, and its first bytes have been waiting since.
+        started, received = now() - self._mesh.round_trip_to(link.remote) / 2, 0
         for index in run:
             payload = await receive_chunk(link, phase.chunks[index], PATIENCE)
             self._received[link.remote] += len(payload)
-            if measure:
-                received, elapsed = received + len(payload), max(now() - started, 1e-4)
+            if measure and received < OPENING_BYTES:
+                received += len(payload)
                 if received >= MIN_BURST_BYTES:
-                    self.rates[link.remote] = received / elapsed
-                shortest = BURST_ROUND_TRIPS * self._mesh.round_trip_to(link.remote)
-                measure = received < OPENING_BYTES or elapsed < shortest
+                    self.rates[link.remote] = received / max(now() - started, 1e-4)
             await queue.put(payload)
 
     def _mean(self, chunk: Chunk, contributors: Sequence[Seat], payloads: Sequence[Payload]) -> memoryview:

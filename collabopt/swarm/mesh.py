@@ -19,7 +19,8 @@ from collabopt.swarm.tasks import Signal
 OPENING_BYTES = 512 << 10
 MAX_WINDOW_BYTES = 16 << 20
 MIN_WINDOW_CHUNKS = 3
-WINDOW_SECONDS, WINDOW_ROUND_TRIPS = 0.05, 10
+WINDOW_SECONDS = 0.05
+MOST_ROUND_TRIPS, DELAY_PER_ROUND_TRIP = 10, 0.01
 
 
 class Window:
@@ -27,7 +28,8 @@ class Window:
 
     Too many, and a router's queue overflows and results wait behind contributions. Too few, and a long
     link runs dry whenever TCP mends a loss on any of the round's connections. So after the opening burst
-    the window is a time at the rate seen on the link: a short queue, plus several round trips.
+    the window is a time at the rate seen on the link: a short queue, plus round trips, of which
+    a longer link gets more, since TCP recovers more slowly there.
     """
 
     def __init__(self, link: Link) -> None:
@@ -42,7 +44,9 @@ class Window:
 
     @property
     def size(self) -> float:
-        steady = self._rate * (WINDOW_SECONDS + WINDOW_ROUND_TRIPS * self._link.round_trip)
+        delay = self._link.round_trip
+        round_trips = min(max(delay / DELAY_PER_ROUND_TRIP, 1), MOST_ROUND_TRIPS)
+        steady = self._rate * (WINDOW_SECONDS + round_trips * delay)
         return min(max(OPENING_BYTES - self._answered, steady), MAX_WINDOW_BYTES)
 
     @property
