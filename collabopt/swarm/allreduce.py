@@ -1,7 +1,7 @@
 """One attempt's exchange of tensors: chunks stream to reducers while their results stream back."""
 
 import asyncio
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -67,9 +67,11 @@ class AllReduce:
         self.digest: bytes | None = None
         self.rates: dict[str, float] = {}
         self._layout, self._seat, self._mesh = layout, seat, mesh
+        self._received: Counter[str] = Counter()
 
     async def run(self, offload: Offload) -> None:
         """Fill in the result, or raise a group that holds a `PeerError`."""
+        started = now()
         digests: list[bytes] = []
         for number, chunks in enumerate(self._layout.chunks):
             if self.contribution is not None:
@@ -78,6 +80,9 @@ class AllReduce:
             await self._run_phase(phase)
             self.result.append(phase.results)
             digests += phase.digests
+        # A burst may be unlucky, but a link is at least as fast as all that it carried.
+        seconds = max(now() - started, 1e-4)
+        self.rates = {peer: max(burst, self._received[peer] / seconds) for peer, burst in self.rates.items()}
         if self._seat.listens:
             self.digest = digest_of(digests)
 
@@ -89,7 +94,7 @@ class AllReduce:
                     near, far = LocalLink.pair(seat.contact.id)
                     group.create_task(self._reduce(phase, run, far))
                     if seat.listens:
-                        group.create_task(self._trade(phase, run, near, Window()))
+                        group.create_task(self._trade(phase, run, near, Window(near)))
                 elif run and self._seat.listens:
                     group.create_task(self._trade_with(seat, phase, run))
 
@@ -97,15 +102,17 @@ class AllReduce:
 
     async def _trade_with(self, reducer: Seat, phase: _Phase, run: range) -> None:
         link, window = await self._mesh.outlet(reducer.contact)
-        link.idle = False
         link.send(Part(plan=self.plan.id, phase=phase.number))
+        if link.idle:
+            link.expect_echo()
+        link.idle = False
         await self._trade(phase, run, link, window)
         link.idle = True
 
     async def _trade(self, phase: _Phase, run: range, link: Link, window: Window) -> None:
         """Keep the window full of our chunks, and take in one result for each."""
         unsent = deque(run)
-        window.open(link.round_trip)
+        window.open()
         for index in run:
             while self.contribution is not None and unsent and window.has_room:
                 payload = as_bytes(self.contribution.encode(phase.chunks[unsent.popleft()]))
@@ -115,6 +122,7 @@ class AllReduce:
                 await asyncio.sleep(0)
             # A reducer waits for its slowest contributor, and must be the one to give up first.
             result = await receive_chunk(link, phase.chunks[index], 3 * PATIENCE)
+            self._received[link.remote] += len(result)
             if self.contribution is not None:
                 window.answered()
             phase.results[index], phase.digests[index] = result, digest_of([result])
@@ -158,9 +166,11 @@ class AllReduce:
         self, phase: _Phase, run: range, link: Link, queue: asyncio.Queue[Payload], *, measure: bool
     ) -> None:
         """Read one contributor's chunks. Its opening burst waits for nobody, so it shows the link's speed."""
-        started, received = now(), 0
+        # It may have heard of the plan before we did, and its first bytes have been waiting since.
+        started, received = now() - self._mesh.round_trip_to(link.remote) / 2, 0
         for index in run:
             payload = await receive_chunk(link, phase.chunks[index], PATIENCE)
+            self._received[link.remote] += len(payload)
             if measure and received < OPENING_BYTES:
                 received += len(payload)
                 if received >= MIN_BURST_BYTES:
