@@ -1,1 +1,1 @@
-"""Things to train: a small byte-level transformer, and its text."""
+"""Things to train: the built-in tasks, their data, and what a task of your own builds on."""

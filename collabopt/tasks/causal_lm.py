@@ -1,0 +1,130 @@
+"""The task `causal-lm`: fine-tuning a language model from the Hugging Face hub, whole or with LoRA."""
+
+from __future__ import annotations
+
+import json
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from pydantic import BeforeValidator, Field
+
+from collabopt.config import Config
+from collabopt.errors import ConfigError
+from collabopt.tasks.base import Batch, Files, Split, Task
+from collabopt.tasks.documents import BUILT_IN, SUFFIXES, TextSettings, read_documents
+from collabopt.tasks.downloads import Download
+from collabopt.tasks.extras import require
+from collabopt.tasks.fields import Positive, as_list, as_word
+from collabopt.tasks.hub import RepoName, Repository, Revision
+from collabopt.tasks.model_files import COMPANIONS, TOKENIZER, harmless, list_files, read_json
+from collabopt.tasks.sources import DataFile
+
+if TYPE_CHECKING:
+    from torch import Tensor, nn
+
+LayerName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.]+$", max_length=100)]
+
+
+class LoRA(Config):
+    rank: Annotated[Positive, Field(le=512)] = 8
+    alpha: Annotated[float, Field(gt=0)] = 16.0
+    dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
+    # Always a list: peft would take a single string for a regular expression.
+    targets: Annotated[tuple[LayerName, ...], Field(max_length=64), BeforeValidator(as_list)] = ()
+
+
+def _switch(value: Any) -> Any:
+    """`lora: true` takes every default."""
+    return {"true": {}, "yes": {}, "false": None, "no": None}.get(str(as_word(value)), value)
+
+
+class PretrainedSettings(Config):
+    name: RepoName
+    revision: Revision = "main"
+    lora: Annotated[LoRA | None, BeforeValidator(_switch)] = None
+
+
+class CausalLanguageModel(Task):
+    Model, Data = PretrainedSettings, TextSettings
+    suffixes, built_in_data = SUFFIXES, BUILT_IN
+    model: PretrainedSettings
+    data: TextSettings
+
+    def describe(self) -> str:
+        part = f"LoRA adapters of rank {self.model.lora.rank} on" if self.model.lora else "every weight of"
+        return f"{part} the language model {self.model.name}, at {self.model.revision}"
+
+    def downloads(self) -> Sequence[Download]:
+        require("transformers", *(["peft"] if self.model.lora else []))
+        return list_files(Repository(self.model.name, self.model.revision, "model"))
+
+    def _config(self, files: Files) -> Any:
+        from collabopt.tasks.pretrained import load_config
+
+        config = load_config(files, self.model.name).get_text_config()
+        longest = getattr(config, "max_position_embeddings", None)
+        if isinstance(longest, int) and 0 < longest < self.data.context:
+            raise ConfigError(
+                f"data.context is {self.data.context}, and {self.model.name} takes at most {longest} tokens."
+            )
+        return config
+
+    def build_model(self, files: Files) -> nn.Module:
+        from collabopt.tasks.pretrained import load_model
+
+        self._config(files)
+        model: nn.Module = load_model(files, self.model.name)
+        return _with_adapters(model, self.model.lora) if self.model.lora else model
+
+    def load_data(self, data: Sequence[DataFile], files: Files) -> Split:
+        from collabopt.tasks.pretrained import tokenize
+        from collabopt.tasks.windows import split_tokens
+
+        tokens = tokenize(read_documents(data, self.data), files, self._config(files), self.model.name)
+        return split_tokens(tokens, self.data.context, data)
+
+    def loss(self, model: nn.Module, batch: Batch) -> Tensor:
+        from torch.nn.functional import cross_entropy
+
+        tokens = batch["tokens"]
+        logits = model(input_ids=tokens[:, :-1], use_cache=False).logits
+        return cross_entropy(logits.flatten(0, 1).float(), tokens[:, 1:].flatten())
+
+    def finish(self, model: Any) -> nn.Module:
+        merged: nn.Module = model.merge_and_unload() if self.model.lora else model
+        return merged
+
+    def save(self, model: Any, files: Files, folder: Path) -> bool:
+        model.save_pretrained(folder)
+        shutil.copyfile(files[TOKENIZER], folder / TOKENIZER)
+        for name in files.keys() & COMPANIONS:
+            settings = harmless(read_json(files[name], self.model.name))
+            (folder / name).write_text(json.dumps(settings, indent=2))
+        return True
+
+
+def _with_adapters(model: Any, lora: LoRA) -> nn.Module:
+    import peft
+    from torch import nn
+    from transformers.pytorch_utils import Conv1D
+
+    head = model.get_output_embeddings()
+    layers = {
+        name: m for name, m in model.named_modules() if isinstance(m, nn.Linear | Conv1D) and m is not head
+    }
+    for target in lora.targets:
+        if not any(f".{name}".endswith(f".{target}") for name in layers):
+            known = ", ".join(sorted({name.rpartition(".")[2] for name in layers}))
+            raise ConfigError(f"model.lora.targets names {target}, and the model's layers are {known}.")
+    endings = tuple(f".{target}" for target in lora.targets)
+    chosen = [name for name in layers if not endings or f".{name}".endswith(endings)]
+    config = peft.LoraConfig(
+        r=lora.rank,
+        lora_alpha=lora.alpha,  # type: ignore[arg-type]
+        lora_dropout=lora.dropout,
+        target_modules=chosen,
+        fan_in_fan_out=any(isinstance(layers[name], Conv1D) for name in chosen),
+    )
+    return peft.get_peft_model(model, config)

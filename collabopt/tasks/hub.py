@@ -1,0 +1,141 @@
+"""Single files from the Hugging Face hub.
+
+No name from a run file reaches `from_pretrained` or `load_dataset`. Both would take it for a local folder if
+one existed, and both let a repository decide what else is fetched.
+"""
+
+import os
+import re
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import AfterValidator
+
+from collabopt.errors import ConfigError, NetworkError
+from collabopt.tasks.downloads import Download, cache_folder
+from collabopt.tasks.extras import require
+
+TOKEN_VARIABLE = "COLLABOPT_HF_TOKEN"
+"""The user's own login is never sent: a stranger's run could train on their private repositories with it."""
+
+_PART = r"[A-Za-z0-9_][A-Za-z0-9_.-]*"
+_PATIENCE = 30.0
+
+
+def _repo_name(name: str) -> str:
+    if not re.fullmatch(f"{_PART}/{_PART}", name) or len(name) > 200 or ".." in name or "--" in name:
+        raise ValueError("give a name on the Hugging Face hub, as owner/name. It cannot be a path or address")
+    return name
+
+
+def _revision(revision: str) -> str:
+    if not re.fullmatch(_PART, revision) or len(revision) > 100 or ".." in revision:
+        raise ValueError("give a branch, a tag or a commit's hash")
+    return revision
+
+
+def file_name(name: str) -> str:
+    if not re.fullmatch(r"\w[\w.=+-]*(/\w[\w.=+-]*)*", name) or len(name) > 200:
+        raise ValueError("give a file's full name inside the repository, such as data/train.jsonl")
+    return name
+
+
+RepoName = Annotated[str, AfterValidator(_repo_name)]
+Revision = Annotated[str, AfterValidator(_revision)]
+FileName = Annotated[str, AfterValidator(file_name)]
+
+
+class Repository:
+    """The first file that is found fixes the commit, so what is fetched is what was measured and shown."""
+
+    def __init__(self, name: str, revision: str, kind: Literal["model", "dataset"]) -> None:
+        require("huggingface_hub")
+        from huggingface_hub import constants
+
+        self.name, self._revision, self._kind = name, revision, kind
+        # Data sets have a cache of their own, since the user's may hold private ones, which offline would do.
+        self._cache = Path(constants.HF_HUB_CACHE) if kind == "model" else cache_folder() / "hub"
+        self._token: str | bool = os.environ.get(TOKEN_VARIABLE) or False
+        self._commit: str | None = None
+        self._unreachable: Exception | None = None
+
+    def require(self, file: str, advice: str = "Check the name and the revision.") -> Download:
+        if found := self.find(file):
+            return found
+        if self._unreachable:
+            raise NetworkError(
+                f"Cannot reach the Hugging Face hub, and {file} of {self.name} is not cached: "
+                f"{self._unreachable}"
+            )
+        raise ConfigError(f"The hub has no {file} in {self._kind} {self.name} at {self._revision}. {advice}")
+
+    def find(self, file: str) -> Download | None:
+        size = None if self._unreachable else self._ask_size(file_name(file))
+        cached = self._cached(file_name(file))
+        if self._unreachable and cached:
+            size = cached.stat().st_size
+        if size is None:
+            return None
+        return Download(file, f"{self.name} on the hub", size, bool(cached), partial(self._fetch, file))
+
+    def _ask_size(self, file: str) -> int | None:
+        from huggingface_hub import get_hf_file_metadata, hf_hub_url
+        from huggingface_hub.errors import HfHubHTTPError
+
+        url = hf_hub_url(self.name, file, repo_type=self._kind, revision=self._commit or self._revision)
+        try:
+            found = get_hf_file_metadata(url, token=self._token, timeout=_PATIENCE)
+        except HfHubHTTPError as error:
+            status = error.response.status_code
+            if status in (401, 403):
+                raise ConfigError(
+                    f"The hub refuses {self._kind} {self.name}: it does not exist, or is private or gated. "
+                    f"Your login is not used for a run; to use a token for this one, set {TOKEN_VARIABLE}."
+                ) from None
+            if status != 404:
+                self._unreachable = NetworkError(f"it answered with status {status}.")
+            return None
+        except Exception as error:  # Which library's errors these are depends on the hub client's release.
+            self._unreachable = error
+            return None
+        if found.size is None or not re.fullmatch("[0-9a-f]{40}", found.commit_hash or ""):
+            raise NetworkError(f"The hub gave no size or commit for {file} of {self.name}.")
+        if self._commit is None:
+            self._commit = found.commit_hash
+        return found.size
+
+    def _cached(self, file: str) -> Path | None:
+        from huggingface_hub import try_to_load_from_cache
+
+        revision = self._commit or self._revision
+        path = try_to_load_from_cache(self.name, file, self._cache, revision, repo_type=self._kind)
+        return Path(path) if isinstance(path, str) else None
+
+    def _fetch(self, file: str) -> Path:
+        from huggingface_hub import hf_hub_download
+
+        try:
+            path = self._cached(file) or hf_hub_download(
+                self.name,
+                file,
+                repo_type=self._kind,
+                revision=self._commit,
+                cache_dir=self._cache,
+                token=self._token,
+            )
+        except Exception as error:
+            raise NetworkError(f"Cannot fetch {file} of {self.name} from the hub: {error}") from error
+        self._note_commit()
+        return Path(path)
+
+    def _note_commit(self) -> None:
+        """A download by commit leaves no trace of the branch, which the cache needs to answer offline."""
+        if self._commit not in (None, self._revision):
+            refs = self._cache / f"{self._kind}s--{self.name.replace('/', '--')}" / "refs"
+            draft = refs.with_name(f".ref-{os.getpid()}")
+            with suppress(OSError):
+                refs.mkdir(exist_ok=True)
+                draft.write_text(str(self._commit))
+                draft.replace(refs / self._revision)

@@ -1,0 +1,125 @@
+"""A causal language model and its tokenizer, from files that are not trusted."""
+
+import json
+import math
+import re
+import tempfile
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy
+import torch
+import transformers
+from safetensors import safe_open
+from tokenizers import Tokenizer
+
+from collabopt.errors import ConfigError
+from collabopt.tasks.base import Files
+from collabopt.tasks.model_files import CONFIG, INDEX, TOKENIZER, harmless, read_json
+
+MAX_LAYERS = 1024
+MAX_POSITIONS = 1 << 24
+_PIECE = 1 << 16
+
+
+def load_config(files: Files, name: str) -> Any:
+    settings = harmless(read_json(files[CONFIG], name))
+    kind = settings.get("model_type")
+    known = isinstance(kind, str) and kind in transformers.CONFIG_MAPPING
+    if not known or transformers.CONFIG_MAPPING[kind] not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise ConfigError(
+            f"{name} is of type {str(kind)[:64]!r}, which is not a causal language model in transformers "
+            f"{transformers.__version__}. A repository's own code is never run."
+        )
+    if "quantization_config" in settings:
+        raise ConfigError(f"{name} is quantized. Name the model that it was made from.")
+    _check_plain(settings, name)
+    try:
+        return transformers.CONFIG_MAPPING[kind].from_dict(settings)
+    except Exception as error:
+        raise ConfigError(f"The {CONFIG} of {name} cannot be used: {error!r}") from error
+
+
+def _check_plain(settings: dict[str, Any], name: str) -> None:
+    """Layers are built one by one before anything can be measured, and a nested model may fetch its own."""
+    for key, value in settings.items():
+        if isinstance(value, dict):
+            if "model_type" in value and key != "text_config" and "timm" in json.dumps(value):
+                raise ConfigError(f"{name} holds a model of another library, in {key!r}.")
+            _check_plain(value, name)
+        elif isinstance(value, int):
+            counts = re.search("(^|_)(layers?|blocks|experts)$", key)
+            if value > (MAX_LAYERS if counts else MAX_POSITIONS):
+                raise ConfigError(f"The {CONFIG} of {name} sets {key[:64]!r} to {value}, which is too large.")
+
+
+def load_model(files: Files, name: str) -> Any:
+    """In fp32, through a folder that holds the weights and nothing else for transformers to act on."""
+    config = load_config(files, name)
+    weights = {file: path for file, path in files.items() if file.endswith(".safetensors")}
+    try:
+        _check_size(config, weights.values(), name)
+        with tempfile.TemporaryDirectory(prefix="collabopt-model-") as folder:
+            for file, path in weights.items():
+                Path(folder, file).symlink_to(path.absolute())
+            if INDEX in files:
+                index = {"metadata": {}, "weight_map": read_json(files[INDEX], name)["weight_map"]}
+                Path(folder, INDEX).write_text(json.dumps(index))
+            kind: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+            model = kind.from_pretrained(
+                folder, config=config, dtype=torch.float32, use_safetensors=True, local_files_only=True
+            )
+    except ConfigError:
+        raise
+    except Exception as error:
+        raise ConfigError(f"The model {name} cannot be loaded: {error!r}") from error
+    model.name_or_path = model.config.name_or_path = name
+    return model
+
+
+def _check_size(config: Any, weights: Iterable[Path], name: str) -> None:
+    """The files' size has been agreed to. A configuration must not ask for much more memory than that."""
+    stored = 0
+    for path in weights:
+        with safe_open(path, "pt") as file:
+            stored += sum(math.prod(file.get_slice(key).get_shape()) for key in file.keys())  # noqa: SIM118
+    with torch.device("meta"):
+        outline = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)](config)
+    wanted = sum(parameter.numel() for parameter in outline.parameters())
+    if wanted > 2 * stored or sum(buffer.numel() for buffer in outline.buffers()) > stored + (1 << 28):
+        raise ConfigError(f"The {CONFIG} of {name} describes a far larger model than its weights hold.")
+
+
+def tokenize(documents: Iterable[str], files: Files, config: Any, name: str) -> torch.Tensor:
+    """All the documents in a row, each followed by the model's end-of-text token."""
+    try:
+        tokenizer = Tokenizer.from_file(str(files[TOKENIZER]))
+    except Exception as error:  # tokenizers raises nothing narrower.
+        raise ConfigError(f"The {TOKENIZER} of {name} cannot be used: {error!r}") from None
+    tokenizer.no_padding()
+    tokenizer.no_truncation()
+    end = getattr(config, "eos_token_id", None)
+    ending = end[:1] if isinstance(end, list) else [end] if isinstance(end, int) else []
+    pieces, parts = _pieces(documents), [numpy.empty(0, numpy.int32)]
+    while some := list(islice(pieces, 256)):
+        encoded = tokenizer.encode_batch([text for text, _ in some], add_special_tokens=False)
+        for encoding, (_, last) in zip(encoded, some, strict=True):
+            parts.append(numpy.array(encoding.ids + ending * last, numpy.int32))
+    tokens = numpy.concatenate(parts)
+    if len(tokens) and not 0 <= tokens.min() <= tokens.max() < config.vocab_size:
+        raise ConfigError(f"The tokenizer of {name} gives tokens that its model does not have.")
+    return torch.from_numpy(tokens)
+
+
+def _pieces(documents: Iterable[str]) -> Iterator[tuple[str, bool]]:
+    """Each with whether it ends its document. Tokenizing takes a hundred times the text's size in memory."""
+    for document in documents:
+        start = 0
+        while len(document) - start > _PIECE:
+            cut = document.rfind(" ", start + 1, start + _PIECE)
+            cut = cut if cut > 0 else start + _PIECE
+            yield document[start:cut], False
+            start = cut
+        yield document[start:], True
