@@ -42,7 +42,7 @@ def decoded(kind: str, text: object, source: str) -> Iterator[tuple[Any, ...]]:
     except ConfigError:
         raise
     except (ValueError, TypeError, msgpack.UnpackException):
-        raise _damaged(source) from None
+        raise _damaged(kind, source) from None
 
 
 def _body(kind: str, text: object, source: str) -> bytes:
@@ -52,7 +52,7 @@ def _body(kind: str, text: object, source: str) -> bytes:
     word = _WORD.search(re.sub(r"[^a-z0-9_]", "", text[:_LONGEST].lower()))
     if word is None:
         raise ConfigError(
-            f"{source} is not {_NOUNS[kind]}, which begins with collabopt_{kind}_. Copy all of it again."
+            f"{source} is not {_NOUNS[kind]}, which begins with collabopt_{kind}_. {_remedy(kind)}"
         )
     if word[1] != kind:
         raise ConfigError(f"{source} is {_NOUNS[word[1]]}, where {_NOUNS[kind]} is needed.")
@@ -63,10 +63,10 @@ def _body(kind: str, text: object, source: str) -> bytes:
     try:
         raw = base64.b32decode(word[3] + "=" * (-len(word[3]) % 8), casefold=True)
     except ValueError:
-        raise _damaged(source) from None
+        raise _damaged(kind, source) from None
     body, checksum = raw[:-_CHECKSUM_BYTES], raw[-_CHECKSUM_BYTES:]
     if checksum != _checksum(kind, body):
-        raise _damaged(source)
+        raise _damaged(kind, source)
     return body
 
 
@@ -74,5 +74,11 @@ def _checksum(kind: str, body: bytes) -> bytes:
     return blake3(kind.encode() + body).digest(_CHECKSUM_BYTES)
 
 
-def _damaged(source: str) -> ConfigError:
-    return ConfigError(f"{source} is cut short or damaged. Copy all of it again, with nothing after it.")
+def _damaged(kind: str, source: str) -> ConfigError:
+    return ConfigError(f"{source} is cut short or damaged. {_remedy(kind)}")
+
+
+def _remedy(kind: str) -> str:
+    if kind in ("invite", "token"):
+        return "Copy all of it again, with nothing after it."
+    return "Check the path, or restore the file from a copy."

@@ -15,6 +15,7 @@ from collabopt.protocol.messages import Bye, Done, Failed, Join, Level, Progress
 from collabopt.protocol.records import MAX_MEMBERS, Head, Record, best_history
 from collabopt.protocol.spec import RunSpec
 from collabopt.swarm.allreduce import codec_for
+from collabopt.swarm.donor import drain
 from collabopt.swarm.environment import now
 from collabopt.swarm.link import Link, PeerError
 from collabopt.swarm.network import SILENCE, TICK, Network
@@ -96,6 +97,8 @@ class Coordinator:
                 if self._roll.attendees.get(member.id) is not member:
                     return
                 self._handle(member, message)
+                if not link.trusted:
+                    await drain(link)  # or it could make us queue answers that it never reads
         except PeerError as error:
             if self._roll.attendees.get(member.id) is member and not self.resigned:
                 log.info("Lost %s", error)
@@ -223,13 +226,8 @@ class Coordinator:
                 if message.head != member.progress.head or message.standing != member.progress.standing:
                     member.told_head = "nothing"
                 member.progress = message
-                if message.head == self._head:
-                    member.claimed = max(member.claimed, message.samples)
             case Ready():
-                # Others stop training once the target seems met, so a claim that is not kept stalls them.
-                if message.samples < member.claimed:
-                    self._roll.charge(member, now())
-                member.claimed = 0
+                member.fell_short, member.claimed = message.samples < member.claimed, 0
                 self._rounds.on_ready(member, message)
             case Done():
                 self._rounds.on_done(member, message)
@@ -266,7 +264,8 @@ class Coordinator:
         if self._awaited or self._network.me not in self._roll.attendees:
             return
         head = self._roll.best_head() or self._found()
-        self._note_head(head)
+        if self._network.env.gate is not None:
+            self._watch_contributors(head)
         self._tell_head(head)
         spec = self.spec
         if head is None or spec is None:
@@ -275,14 +274,16 @@ class Coordinator:
             self._level_drifted()
             self._news.set()
 
-    def _note_head(self, head: Head | None) -> None:
-        if self._network.env.gate is None:
-            return
+    def _watch_contributors(self, head: Head | None) -> None:
+        """Note the claims on which a call may rest, and tell the members when none can be made."""
         if head != self._head:
             self._head = head
             for member in self._roll.attendees.values():
-                member.claimed = member.samples if member.head == head else 0
-        if (paused := head is None or not self._roll.eligible(head, now())) != self._paused:
+                member.claimed = 0
+        eligible = self._roll.eligible(head, now()) if head else []
+        for member in eligible:
+            member.claimed = max(member.claimed, member.samples, member.due)
+        if (paused := not eligible) != self._paused:
             self._paused = paused
             self._members_changed()
 

@@ -55,7 +55,7 @@ class Donor:
                     link.send(snapshot.chunk(index))
                 case _:
                     raise PeerError(link.remote, "asked for a chunk that was not offered", bad_input=True)
-            await _drain(link)
+            await drain(link)
             request = await link.receive(Pin, Want, Fetch, limit=256, patience=2 * PATIENCE)
 
     async def _pin(self) -> Snapshot:
@@ -86,11 +86,11 @@ class Donor:
             for phase in entry.result:
                 for payload in phase:
                     link.send(payload)
-                    await _drain(link)
+                    await drain(link)
         link.send(LogEnd(outcome="complete"))
 
 
-async def _drain(link: Link) -> None:
+async def drain(link: Link) -> None:
     """A receiver that stops reading must not keep our snapshot or log entries alive."""
     try:
         async with asyncio.timeout(PATIENCE):
@@ -109,6 +109,7 @@ class Bridges:
     async def carry(self, link: Link, donor: Contact) -> None:
         # The donor takes this stream for ours, so it must not become a join or a part in our name.
         request = await link.receive(Pin, Fetch, limit=256, patience=2 * SILENCE)
+        assert isinstance(request, Pin | Fetch)
         if self._open[donor.id] >= MAX_BRIDGES:
             return
         self._open[donor.id] += 1
@@ -126,7 +127,7 @@ async def _pass_on(source: Link, sink: Link) -> None:
     try:
         while True:
             sink.send(await source.next_frame(max_data=MAX_MESSAGE_BYTES))
-            await _drain(sink)
+            await drain(sink)
     except PeerError:
         source.close()
         sink.close()

@@ -38,6 +38,10 @@ class Download:
         self._replica, self._open, self._offload = replica, open_link, offload
         self._have: dict[bytes, Payload | Callable[[], bytes]] = {}
 
+    @property
+    def is_empty(self) -> bool:
+        return not self._have
+
     async def seed(self) -> None:
         """Our own state may hold much of the donors', such as frozen weights."""
         try:

@@ -332,6 +332,8 @@ class Member:
         match first:
             case WantRunFile():
                 serve_run_file(link, self._env.gate.charter if self._env.gate else None)
+            case _ if self._env.gate is not None and self._env.gate.charter is None:
+                return  # we cannot know yet who may come in
             case _ if not self._env.trusted:
                 raise PeerError(link.remote, "asked a contributor for a trusted peer's work", bad_input=True)
             case Ask():

@@ -60,7 +60,7 @@ class Network:
         self.me = env.transport.contact.id
         self.run_id = env.gate.run.id if env.gate else run_id
         self._protocol = protocol_name(self.run_id)
-        self._doorkeeper = env.gate and Doorkeeper(env.gate, self.me, env.wall_clock, on_shut_out)
+        self._doorkeeper = Doorkeeper(env.gate, self.me, env.wall_clock, on_shut_out) if env.gate else None
         self._revocations_passed_on = env.gate.revocations.number if env.gate else 0
         # A lookup gives a bounded number of peers, and contributors must not crowd out the trusted ones.
         self._leaders_topic = f"{self.run_id}\0trusted" if env.gate else run_id
@@ -75,9 +75,7 @@ class Network:
     async def leaders(self) -> list[Contact]:
         """The peers that claim to be fit to coordinate, and those of the invite."""
         listed = await self.env.directory.lookup(self._leaders_topic)
-        known = {contact.id for contact in listed if contact.addresses}
-        anchors = self.env.gate.anchors if self.env.gate else ()
-        return [*(anchor for anchor in anchors if anchor.id not in known), *listed]
+        return list(dict.fromkeys([*self.env.gate.anchors, *listed])) if self.env.gate else listed
 
     async def open(self, contact: Contact, *, anyone: bool = False) -> Link:
         """A link to a trusted peer. Whoever is dialled coordinates, reduces or donates, unless `anyone`."""

@@ -37,6 +37,8 @@ class Attendee:
     unreachable_by: dict[str, float] = field(default_factory=dict)
     claimed: int = 0
     """The most samples that it has reported since it last answered a call."""
+    fell_short: bool = False
+    """Whether that answer held fewer."""
 
     @property
     def id(self) -> str:
@@ -99,6 +101,8 @@ class Roll:
         self._recent: dict[Head, float] = {}
         """The last few heads, and when each was passed."""
         self._ledger = Ledger()
+        self.called_at = 0.0
+        """When the latest attempt began."""
 
     def best_head(self) -> Head | None:
         return best_history(m.head for m in self.attendees.values() if m.trusted and m.head is not None)
@@ -112,7 +116,7 @@ class Roll:
         return members if can_vouch(members) else []
 
     def _is_active(self, member: Attendee, at: float) -> bool:
-        charged = not member.trusted and self._ledger.benched_until(member.holder) > at
+        charged = not member.trusted and self._ledger.sits_out(member.holder, at)
         return member.benched_until <= at and not charged and not member.stands("idle")
 
     def nearly_there(self, head: Head, at: float) -> list[Attendee]:
@@ -161,7 +165,7 @@ class Roll:
 
     def charge(self, member: Attendee, at: float) -> None:
         """A member has spoilt an attempt. It counts only against a contributor."""
-        if not member.trusted and (seconds := self._ledger.charge(member.holder, at)):
+        if not member.trusted and (seconds := self._ledger.charge(member.holder, at, at - self.called_at)):
             log.warning("%s keeps spoiling rounds, and sits out for %.0f s", member.label, seconds)
 
     def committed(self, plan: Plan, at: float) -> None:

@@ -135,6 +135,7 @@ class Rounds:
 
     def _call(self, head: Head, members: list[Attendee]) -> None:
         self._number += 1
+        self._roll.called_at = now()
         batches = [(m.progress.samples, m.progress.batch_seconds) for m in members if m.progress]
         grace = min(planner.grace(batches, now() - self._collecting_since), MAX_GRACE)
         self._attempt = _Attempt(self._number, head, members, deadline=now() + grace + PATIENCE)
@@ -145,6 +146,10 @@ class Rounds:
     def _plan(self, attempt: _Attempt, spec: RunSpec) -> None:
         offers = [ready for member in attempt.members if (ready := attempt.ready[member]).samples]
         if sum(r.samples for r in offers) < spec.target_samples or len(offers) < self._roll.min_peers():
+            # Others stop training once the target seems met, so claims that are never kept would stall them.
+            for member in attempt.members:
+                if member.fell_short and self._failures:
+                    self._roll.charge(member, now())
             self.abort("too little is left for a round")
             return
         if not can_vouch(attempt.members):

@@ -88,7 +88,7 @@ async def obtain_charter(network: Network, on_failure: Callable[[str], None]) ->
         refusals = [error for error in errors if isinstance(error, RefusedError)]
         if gate.lacks_token and any(error.denial == "missing" for error in refusals):
             raise gate.refusal("missing", network.env.wall_clock())
-        telling = refusals or [error for error in errors if error.bad_input]
+        telling = [*(error for error in errors if error.bad_input), *refusals]
         on_failure(str(telling[0]) if telling else "no member answers")
         await asyncio.sleep(2 * TICK)
     return gate.charter
@@ -122,17 +122,17 @@ async def _ask_wave(network: Network, members: list[Contact], errors: list[PeerE
 async def swap_revocations(network: Network) -> int:
     """Greet every member in reach, after which both sides hold the newer list. Counts the trusted ones."""
 
-    async def greet(member: Contact) -> bool:
+    async def greet(member: Contact) -> str | None:
         try:
             with closing(await network.open(member, anyone=True)) as link:
                 # Its answer shows that it has read our list.
                 link.send(WantRunFile())
                 await link.receive(RunFile, patience=PATIENCE)
-                return link.trusted
+                return link.remote if link.trusted else None
         except PeerError:
-            return False
+            return None
 
-    return sum(await asyncio.gather(*map(greet, await _members(network))))
+    return len(set(await asyncio.gather(*map(greet, await _members(network)))) - {None})
 
 
 async def _members(network: Network) -> list[Contact]:
