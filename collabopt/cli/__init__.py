@@ -8,11 +8,17 @@ from typing import Annotated
 import typer
 
 from collabopt.cli.bootstrap import bootstrap
+from collabopt.cli.create import create
 from collabopt.cli.demo import demo
 from collabopt.cli.doctor import doctor
+from collabopt.cli.export import export
+from collabopt.cli.invite import invite
+from collabopt.cli.join import join
 from collabopt.cli.options import Command, dashed
 from collabopt.cli.output import log_to_stderr
+from collabopt.cli.run_options import PastedCommand
 from collabopt.errors import CollaboptError
+from collabopt.volunteer.text import plain
 
 app = typer.Typer(
     add_completion=False,
@@ -22,6 +28,10 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "token_normalize_func": dashed},
 )
 app.command()(demo)
+app.command(cls=Command)(create)
+app.command(cls=Command)(invite)
+app.command(cls=PastedCommand)(join)
+app.command(cls=PastedCommand)(export)
 app.command(cls=Command)(bootstrap)
 app.command(cls=Command)(doctor)
 
@@ -48,4 +58,4 @@ def main() -> None:
     try:
         app(prog_name="collabopt")
     except CollaboptError as error:
-        raise SystemExit(f"Error: {error}") from None
+        raise SystemExit(plain(f"Error: {error}")) from None

@@ -85,7 +85,7 @@ class Host:
         origin = self._identity.origin
         self.transport = Libp2pTransport(self._control, Contact(id=peer_id), origin, config.initial_peers)
         cleanup.push_async_callback(self.transport.close)
-        caps = config.max_upload, config.max_download
+        caps = config.upload_mbit, config.download_mbit
         self.capped = CappedTransport(self.transport, *caps) if any(caps) else self.transport
         dial_back = reachability.DialBackService()
         cleanup.push_async_callback(dial_back.close)

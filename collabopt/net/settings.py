@@ -27,8 +27,8 @@ class PeerConfig(Config):
     use_relay: bool = False
     use_auto_relay: bool = False
     refresh_period: Annotated[float, Field(gt=0)] = 30.0
-    max_upload: Annotated[float, Field(ge=LOWEST_CAP)] | None = None
-    max_download: Annotated[float, Field(ge=LOWEST_CAP)] | None = None
+    upload_mbit: Annotated[float, Field(ge=LOWEST_CAP)] | None = None
+    download_mbit: Annotated[float, Field(ge=LOWEST_CAP)] | None = None
 
     @model_validator(mode="after")
     def _agree(self) -> Self:

@@ -18,6 +18,7 @@ from collabopt.optim.report import RoundReport
 from collabopt.optim.settings import RunSettings
 from collabopt.optim.wrapper import OptimizerWrapper
 from collabopt.peer import Peer
+from collabopt.protocol.records import Head
 
 MAX_BATCH = 1 << 31
 
@@ -131,6 +132,15 @@ class SwarmOptimizer(OptimizerWrapper):
         with place.lock:
             place.lock.wait_for(lambda: place.has_due(place.head.epoch), seconds)
         self._membership.drive(self._engine.join())
+
+    @property
+    def _head(self) -> Head:
+        return self._engine.place.applied
+
+    def _waiting_for(self) -> str | None:
+        """What holds this peer up, if anything. Any thread may ask."""
+        with self._engine.place.lock:
+            return self._engine.reason_to_wait()
 
     def load_state_from_peers(self) -> bool:
         """Replace this peer's state with the other members'. False, with nothing changed, if none has one."""

@@ -1,0 +1,108 @@
+"""`collabopt create`: start a run that others can join with one line."""
+
+import logging
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from collabopt.cli import run_options as shared
+from collabopt.cli.bootstrap import DEFAULT_PORT
+from collabopt.cli.options import AsJson
+from collabopt.cli.output import print_result
+from collabopt.cli.signals import ended_at_once, interrupted_once
+from collabopt.errors import ConfigError
+from collabopt.net.platforms import require_supported_system
+
+if TYPE_CHECKING:
+    from collabopt.admission import Charter, Invite
+
+log = logging.getLogger(__name__)
+
+
+def create(
+    run_file: Annotated[Path, typer.Argument(metavar="RUN.yaml", help="What to train, and how.")],
+    admission: Annotated[
+        str | None,
+        typer.Option(metavar="open|token", help="Who may join. By default as at the last start, or open."),
+    ] = None,
+    host_maddrs: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="ADDRESS...", help=f"Where to listen. By default /ip4/0.0.0.0/tcp/{DEFAULT_PORT}."
+        ),
+    ] = None,
+    announce_maddrs: shared.AnnounceMaddrs = None,
+    initial_peers: shared.InitialPeers = None,
+    upnp: shared.Upnp = False,
+    checkpoint_dir: shared.CheckpointDir = None,
+    checkpoint_every: shared.CheckpointEvery = "10m",
+    keep: shared.Keep = 3,
+    train: Annotated[bool, typer.Option("--train", help="Contribute batches too, as `join` does.")] = False,
+    data: shared.Data = None,
+    device: shared.Device = None,
+    nproc: shared.Nproc = None,
+    threads: shared.Threads = None,
+    batch_size: shared.BatchSize = None,
+    upload_mbit: shared.UploadMbit = None,
+    download_mbit: shared.DownloadMbit = None,
+    max_download: shared.MaxDownload = 10.0,
+    startup_timeout: shared.StartupTimeout = 45.0,
+    state_dir: shared.StateDir = None,
+    as_json: AsJson = False,
+) -> None:
+    """Sign a run file, serve the run, and print the line that joins it.
+
+    It runs until SIGINT or SIGTERM. Started again, it goes on from its newest checkpoint, under the same invite.
+    """
+    require_supported_system()
+    mode: Any = admission and admission.strip().lower()
+    if mode not in (None, "open", "token"):
+        raise ConfigError(f"--admission {admission} cannot work: give open or token.")
+    if not train and (device or nproc or batch_size):
+        raise ConfigError("--device, --nproc and --batch-size apply only to training. Add --train.")
+    with interrupted_once(), suppress(KeyboardInterrupt):
+        with ended_at_once(status=0):
+            from collabopt.runs import parse_run_file, read_run_file
+            from collabopt.volunteer.home import Home
+            from collabopt.volunteer.resources import Resources
+
+            saving = shared.saving_of(checkpoint_dir, checkpoint_every, keep)
+            limit = shared.bytes_of(max_download)
+            resources = Resources(shared.absolute(data), limit, train, device, nproc, threads, batch_size)
+            network = shared.network_of(
+                initial_peers=initial_peers,
+                host_maddrs=host_maddrs,
+                announce_maddrs=announce_maddrs,
+                upnp=upnp,
+                upload_mbit=upload_mbit,
+                download_mbit=download_mbit,
+                startup_timeout=startup_timeout,
+            )
+            run = parse_run_file(content := read_run_file(run_file), str(run_file))
+
+            from collabopt.volunteer.hosting import host
+
+        announce = partial(_announce, as_json=as_json)
+        host(run, content, mode, Home(state_dir), resources, saving, network, DEFAULT_PORT, announce)
+    log.info("Stopped.")
+
+
+def _announce(charter: "Charter", invite: "Invite", more: dict[str, object], *, as_json: bool) -> None:
+    from collabopt.volunteer.invites import join_line, reach_of
+
+    if charter.admission == "open":
+        log.info("Anyone who has this line can join:")
+    else:
+        log.info("Each volunteer needs a token: `collabopt invite` prints this line with one.")
+    fields = {
+        "run": charter.run.name,
+        "owner": charter.run.fingerprint,
+        "admission": charter.admission,
+        "invite": str(invite),
+        "addresses": invite.addresses,
+        "reach": reach_of(invite),
+    }
+    print_result(fields | more, join_line(invite), as_json=as_json)

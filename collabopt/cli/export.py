@@ -1,0 +1,81 @@
+"""`collabopt export`: a run's weights, as files that need no collabopt."""
+
+import os
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from collabopt.cli import run_options as shared
+from collabopt.cli.options import AsJson
+from collabopt.cli.output import print_result
+from collabopt.cli.signals import INTERRUPTED, ended_at_once, interrupted_once
+from collabopt.errors import ConfigError
+from collabopt.net.platforms import require_supported_system
+from collabopt.volunteer.text import plain
+
+
+def export(
+    words: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="SOURCE",
+            help="An invite, for the live run; a checkpoint or a folder of them; or a run that you created.",
+        ),
+    ],
+    output: Annotated[
+        Path,
+        typer.Option("--output", "-o", metavar="PATH", help="A new folder, or a new .safetensors file."),
+    ],
+    evaluate: Annotated[
+        bool, typer.Option("--evaluate", help="Give the held-out loss, beside that of the first weights.")
+    ] = False,
+    run_file: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="The checkpoint's run file, if it is not beside it.")
+    ] = None,
+    token: shared.TokenText = None,
+    token_file: shared.TokenFile = None,
+    data: shared.Data = None,
+    max_download: shared.MaxDownload = 10.0,
+    startup_timeout: shared.StartupTimeout = 45.0,
+    state_dir: shared.StateDir = None,
+    as_json: AsJson = False,
+) -> None:
+    """Write a run's weights as safetensors.
+
+    For a Hugging Face task, a folder is one that from_pretrained loads, with LoRA merged in.
+    """
+    require_supported_system()
+    source, output = " ".join(words), output.expanduser()
+    # Before the download. Writing checks again.
+    if os.path.lexists(output) and (not output.is_dir() or any(output.iterdir())):
+        raise ConfigError(f"{output} exists already. Choose another name, or move it away.")
+    try:
+        with interrupted_once():
+            with ended_at_once(INTERRUPTED):
+                from collabopt.admission import Invite
+                from collabopt.volunteer.home import Home
+                from collabopt.volunteer.resources import Resources
+
+                live = "collabopt_invite_" in source.lower()
+                invite, credentials = Invite.parse(source) if live else None, shared.token_of(token, token_file)
+                home, resources = Home(state_dir), Resources(shared.absolute(data), shared.bytes_of(max_download))
+
+                from collabopt.volunteer import exporting
+
+            if invite is None:
+                trained = exporting.from_checkpoint(source, run_file, home, resources)
+            else:
+                trained = exporting.from_members(invite, credentials, home, resources, startup_timeout)
+            losses = trained.losses() if evaluate else None
+            trained.job.export(trained.state["run"], output)
+    except KeyboardInterrupt:
+        raise typer.Exit(INTERRUPTED) from None
+
+    name, epoch = trained.job.run.name, trained.state["epoch"]
+    fields = {"run": name, "epoch": epoch, "source": trained.source, "path": str(output.absolute())}
+    text = f"Wrote epoch {epoch} of run {name!r} to {output}, from {trained.source}."
+    if losses is not None:
+        fields |= {"first_loss": losses[0], "held_out_loss": losses[1]}
+        text += f"\nHeld-out loss: {losses[1]:.4f}, from {losses[0]:.4f} at the start."
+    print_result(fields, plain(text), as_json=as_json)

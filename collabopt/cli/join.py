@@ -1,0 +1,105 @@
+"""`collabopt join`: lend this machine to a run."""
+
+from contextlib import suppress
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from collabopt.cli import run_options as shared
+from collabopt.cli.options import AsJson
+from collabopt.cli.output import print_result
+from collabopt.cli.signals import ended_at_once, interrupted_once
+from collabopt.errors import ConfigError
+from collabopt.net.platforms import require_supported_system
+from collabopt.volunteer.text import plain
+
+if TYPE_CHECKING:
+    from collabopt.volunteer.joining import Volunteer
+
+
+def join(
+    words: Annotated[
+        list[str],
+        typer.Argument(metavar="INVITE", envvar="COLLABOPT_INVITE", help="As `collabopt create` printed it."),
+    ],
+    token: shared.TokenText = None,
+    token_file: shared.TokenFile = None,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Say what would be trained, downloaded and used, and stop.")
+    ] = False,
+    data: shared.Data = None,
+    device: shared.Device = None,
+    nproc: shared.Nproc = None,
+    threads: shared.Threads = None,
+    batch_size: shared.BatchSize = None,
+    upload_mbit: shared.UploadMbit = None,
+    download_mbit: shared.DownloadMbit = None,
+    max_download: shared.MaxDownload = 10.0,
+    no_train: Annotated[
+        bool, typer.Option("--no-train", help="As a trusted peer, only coordinate, serve and save.")
+    ] = False,
+    checkpoint_dir: shared.CheckpointDir = None,
+    checkpoint_every: shared.CheckpointEvery = "10m",
+    keep: shared.Keep = 3,
+    host_maddrs: shared.HostMaddrs = None,
+    announce_maddrs: shared.AnnounceMaddrs = None,
+    initial_peers: shared.InitialPeers = None,
+    upnp: shared.Upnp = False,
+    startup_timeout: shared.StartupTimeout = 45.0,
+    state_dir: shared.StateDir = None,
+    as_json: AsJson = False,
+) -> None:
+    """Train in someone's run, until it ends or you press Ctrl-C.
+
+    The run file is checked against the owner's key in the invite. It holds no code, and names none of your
+    files. Started again, this peer keeps its identity and its place in the data.
+    """
+    require_supported_system()
+    if "collabopt_token_" in (text := " ".join(words)).lower():
+        raise ConfigError(
+            f"A token was given where the invite belongs. Write: {shared.TOKEN_VARIABLE}=TOKEN collabopt join INVITE"
+        )
+    with interrupted_once():
+        with ended_at_once(status=0):
+            from collabopt.admission import Invite
+            from collabopt.volunteer.home import Home
+            from collabopt.volunteer.resources import Resources
+
+            invite, credentials = Invite.parse(text), shared.token_of(token, token_file)
+            saving = shared.saving_of(checkpoint_dir, checkpoint_every, keep)
+            limit, trains = shared.bytes_of(max_download), not no_train
+            resources = Resources(shared.absolute(data), limit, trains, device, nproc, threads, batch_size)
+            network = shared.network_of(
+                initial_peers=initial_peers,
+                host_maddrs=host_maddrs,
+                announce_maddrs=announce_maddrs,
+                upnp=upnp,
+                upload_mbit=upload_mbit,
+                download_mbit=download_mbit,
+                startup_timeout=startup_timeout,
+            )
+
+            from collabopt.volunteer.joining import Volunteer
+
+        with suppress(KeyboardInterrupt), Home(state_dir).free_seat(invite.run) as seat:
+            volunteer = Volunteer(invite, credentials, seat, resources, saving, network)
+            if dry_run:
+                lines = volunteer.preview()
+                print_result({"run": invite.run.name, "plan": lines}, plain("\n".join(lines)), as_json=as_json)
+                return
+            with suppress(KeyboardInterrupt):
+                volunteer.take_part()
+            _report(volunteer, as_json)
+
+
+def _report(volunteer: "Volunteer", as_json: bool) -> None:
+    standing = volunteer.standing
+    fields = {
+        "run": standing.run,
+        "peer_id": volunteer.peer_id,
+        "finished": volunteer.finished,
+        **{name: getattr(standing, name) for name in ("epoch", "samples", "bytes_sent", "bytes_received")},
+    }
+    ending = f"Run {standing.run!r} has finished" if volunteer.finished else f"Left run {standing.run!r}"
+    text = f"{ending} at epoch {standing.epoch}. This machine gave {standing.samples:,} samples."
+    print_result(fields, plain(text), as_json=as_json)

@@ -1,0 +1,148 @@
+"""What a machine keeps of its runs between starts.
+
+    owner.key                       signs the runs that this user creates
+    runs/NAME-HASH/
+        owner/, peer-1/, peer-2/    one seat for each process that takes part at once
+            identity.key, position-RANK.json, members.json, revocations, checkpoints/
+            charter, served.json, token-ID.json     the owner's alone
+
+Every file carries its format's version. None holds a token.
+"""
+
+import json
+import logging
+import os
+import re
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from blake3 import blake3
+from platformdirs import user_data_path
+
+from collabopt.admission import Charter, OwnedRun
+from collabopt.errors import ConfigError, StateError
+from collabopt.net.files import FileLock
+
+log = logging.getLogger(__name__)
+
+FORMAT = 1
+OWNER = "owner"
+
+
+def write_whole(target: Path, content: bytes) -> None:
+    """Whole or not at all, however the process ends."""
+    try:
+        with tempfile.NamedTemporaryFile(dir=target.parent, prefix=f".{target.name}.", delete=False) as draft:
+            try:
+                draft.write(content)
+                draft.flush()
+                os.fsync(draft.fileno())
+                os.replace(draft.name, target)
+            finally:
+                Path(draft.name).unlink(missing_ok=True)
+    except OSError as error:
+        raise StateError(f"{target} cannot be written: {error.strerror}.") from None
+
+
+@dataclass(frozen=True)
+class Seat:
+    """One peer's folder."""
+
+    path: Path
+
+    @property
+    def identity(self) -> Path:
+        return self.path / "identity.key"
+
+    @property
+    def revocations(self) -> Path:
+        return self.path / "revocations"
+
+    @property
+    def charter(self) -> Path:
+        return self.path / "charter"
+
+    @property
+    def checkpoints(self) -> Path:
+        return self.path / "checkpoints"
+
+    def write(self, name: str, **fields: object) -> None:
+        write_whole(self.path / f"{name}.json", json.dumps({"format": FORMAT, **fields}).encode())
+
+    def read(self, name: str, **kinds: type) -> dict[str, Any] | None:
+        """The file's fields, which have those types. None if it is missing or damaged."""
+        source = self.path / f"{name}.json"
+        try:
+            fields = json.loads(source.read_bytes())
+        except FileNotFoundError:
+            return None
+        except (OSError, ValueError):
+            fields = None
+        if isinstance(fields, dict) and type(version := fields.get("format")) is int:
+            if version > FORMAT:
+                raise StateError(
+                    f"{source} has format {version}, and this release reads {FORMAT}. Upgrade collabopt."
+                )
+            if all(type(fields.get(key)) is kind for key, kind in kinds.items()):
+                return fields
+        log.warning("%s is damaged, and is ignored.", source)
+        return None
+
+
+class Home:
+    def __init__(self, path: Path | None) -> None:
+        self.path = (path or user_data_path("collabopt")).expanduser().absolute()
+
+    @property
+    def owner_key(self) -> Path:
+        return self.path / "owner.key"
+
+    def created(self) -> dict[str, Seat]:
+        """By name, the runs that `collabopt create` has served from here."""
+        files = sorted(self.path.glob(f"runs/*/{OWNER}/charter"), key=os.path.getmtime)
+        return {Charter.load(file).run.name: Seat(file.parent) for file in files}
+
+    @contextmanager
+    def owners_seat(self, run: OwnedRun) -> Iterator[Seat]:
+        with self._taken(run, OWNER) as seat:
+            if seat is None:
+                raise ConfigError(
+                    f"Run {run.name!r} is being served from {self.path} already. Stop that `collabopt create`, "
+                    "or give this run another name."
+                )
+            yield seat
+
+    @contextmanager
+    def free_seat(self, run: OwnedRun) -> Iterator[Seat]:
+        """The first that no process holds. So a restart gets its own back, and a second peer another."""
+        for number in count(1):
+            with self._taken(run, f"peer-{number}") as seat:
+                if seat is not None:
+                    yield seat
+                    return
+
+    @contextmanager
+    def _taken(self, run: OwnedRun, seat: str) -> Iterator[Seat | None]:
+        # The name is a stranger's, so only its harmless characters reach the path.
+        label = re.sub(r"[^a-z0-9]+", "-", run.name.lower()).strip("-")[:40] or "run"
+        path = self.path / "runs" / f"{label}-{blake3(run.id.encode()).hexdigest(8)}" / seat
+        try:
+            self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+            path.mkdir(mode=0o700, parents=True, exist_ok=True)
+            lock = FileLock(path)
+        except OSError as error:
+            raise ConfigError(
+                f"The folder {path} cannot be used: {error.strerror}. Give --state-dir one that you can write."
+            ) from None
+        try:
+            free = True
+            with suppress(OSError):  # some network file systems cannot lock
+                free = lock.take()
+            yield Seat(path) if free else None
+        finally:
+            lock.close()
