@@ -55,7 +55,7 @@ def create(
 ) -> None:
     """Sign a run file, serve the run, and print the line that joins it.
 
-    It runs until SIGINT or SIGTERM. Started again, it goes on from its newest checkpoint, under the same invite.
+    It runs until Ctrl-C. Started again, it goes on from its last checkpoint, with the same invite.
     """
     require_supported_system()
     mode: Any = admission and admission.strip().lower()

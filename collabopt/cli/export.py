@@ -58,8 +58,14 @@ def export(
                 from collabopt.volunteer.resources import Resources
 
                 live = "collabopt_invite_" in source.lower()
-                invite, credentials = Invite.parse(source) if live else None, shared.token_of(token, token_file)
-                home, resources = Home(state_dir), Resources(shared.absolute(data), shared.bytes_of(max_download))
+                invite, credentials = (
+                    Invite.parse(source) if live else None,
+                    shared.token_of(token, token_file),
+                )
+                home, resources = (
+                    Home(state_dir),
+                    Resources(shared.absolute(data), shared.bytes_of(max_download)),
+                )
 
                 from collabopt.volunteer import exporting
 

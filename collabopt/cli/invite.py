@@ -31,7 +31,9 @@ def invite(
         ),
     ] = "contributor",
     expires: Annotated[str, typer.Option(metavar="TIME", help="Such as 12h or 30d.")] = "30d",
-    seats: Annotated[int, typer.Option(metavar="COUNT", min=1, help="How many peers may use it at once.")] = 1,
+    seats: Annotated[
+        int, typer.Option(metavar="COUNT", min=1, help="How many peers may use it at once.")
+    ] = 1,
     note: Annotated[str, typer.Option(metavar="TEXT", help="Who it is for. Only --list shows it.")] = "",
     listing: Annotated[bool, typer.Option("--list", help="Show the tokens made so far.")] = False,
     revoke: Annotated[
@@ -68,7 +70,9 @@ def _issue(desk: "Desk", role: Any, lifetime: float, seats: int, note: str, as_j
 
     token = desk.issue(role, lifetime, seats, note)
     if desk.is_open and role == "contributor":
-        log.warning("This run is open, so a contributor needs no token. `create --admission token` closes it.")
+        log.warning(
+            "This run is open, so a contributor needs no token. `create --admission token` closes it."
+        )
     log.info("Token %s: %s, until %s UTC. Send it privately.", token.id, role, f"{token.expires:%F %H:%M}")
     fields = {
         "run": token.run.name,

@@ -57,7 +57,8 @@ def join(
     require_supported_system()
     if "collabopt_token_" in (text := " ".join(words)).lower():
         raise ConfigError(
-            f"A token was given where the invite belongs. Write: {shared.TOKEN_VARIABLE}=TOKEN collabopt join INVITE"
+            "A token was given where the invite belongs. "
+            f"Write: {shared.TOKEN_VARIABLE}=TOKEN collabopt join INVITE"
         )
     with interrupted_once():
         with ended_at_once(status=0):
@@ -85,7 +86,9 @@ def join(
             volunteer = Volunteer(invite, credentials, seat, resources, saving, network)
             if dry_run:
                 lines = volunteer.preview()
-                print_result({"run": invite.run.name, "plan": lines}, plain("\n".join(lines)), as_json=as_json)
+                print_result(
+                    {"run": invite.run.name, "plan": lines}, plain("\n".join(lines)), as_json=as_json
+                )
                 return
             with suppress(KeyboardInterrupt):
                 volunteer.take_part()

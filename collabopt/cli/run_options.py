@@ -49,7 +49,9 @@ BatchSize = Annotated[
     int | None, typer.Option(metavar="COUNT", min=1, help="One rank's batch. By default what fits.")
 ]
 UploadMbit = Annotated[float | None, typer.Option(metavar="MBIT/S", help="Cap what goes to other peers.")]
-DownloadMbit = Annotated[float | None, typer.Option(metavar="MBIT/S", help="Cap what comes from other peers.")]
+DownloadMbit = Annotated[
+    float | None, typer.Option(metavar="MBIT/S", help="Cap what comes from other peers.")
+]
 CheckpointDir = Annotated[
     Path | None, typer.Option(metavar="FOLDER", help="Where a trusted peer saves. By default in --state-dir.")
 ]
@@ -77,7 +79,9 @@ class PastedCommand(Command):
 def seconds_of(flag: str, text: str) -> float:
     match = re.fullmatch(r"(\d{1,9}(?:\.\d+)?) ?([smhdw])", text.strip().lower())
     if match is None or not float(match[1]):
-        raise ConfigError(f"{flag} {text} cannot work: give a time with its unit, such as 90s, 10m, 2h or 7d.")
+        raise ConfigError(
+            f"{flag} {text} cannot work: give a time with its unit, such as 90s, 10m, 2h or 7d."
+        )
     return float(match[1]) * _SECONDS[match[2]]
 
 

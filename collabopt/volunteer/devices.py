@@ -17,12 +17,15 @@ BATCH_SECONDS = 1.0
 MEMORY_SHARE = 0.6
 """Of the free host memory, which the machine's user needs too."""
 WORKING_COPIES = 5
-"""Of the trained weights, yet to be made: Adam's two moments, two sums of gradients, and a round's buffers."""
+"""Of the trained weights, yet to be made: Adam's two moments, two sums of gradients, and a round's own."""
 
 
 def choose_devices(wanted: str | None, nproc: int | None) -> list[torch.device]:
     """One for each rank. By default every CUDA device, or else MPS, or else the CPU."""
-    gpus, mps = torch.cuda.device_count() if torch.cuda.is_available() else 0, torch.backends.mps.is_available()
+    gpus, mps = (
+        torch.cuda.device_count() if torch.cuda.is_available() else 0,
+        torch.backends.mps.is_available(),
+    )
     name = (wanted or "auto").strip().lower()
     if name == "auto":
         name = "cuda" if gpus else "mps" if mps and (nproc or 1) == 1 else "cpu"

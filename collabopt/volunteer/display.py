@@ -80,7 +80,7 @@ class Standing:
 class Display:
     def __init__(self, standing: Standing) -> None:
         self.standing = standing
-        self._live = False
+        self._live = self._counted = False
         self._next_line = 0.0
 
     @contextmanager
@@ -105,6 +105,7 @@ class Display:
                         handler.setStream(stream)
 
     def epoch_ended(self) -> None:
-        if not self._live and time.monotonic() >= self._next_line:
-            self._next_line = time.monotonic() + LINE_SECONDS
+        first_share = self.standing.share > 0 and not self._counted
+        if not self._live and (first_share or time.monotonic() >= self._next_line):
+            self._next_line, self._counted = time.monotonic() + LINE_SECONDS, self._counted or first_share
             log.info("%s", ", ".join(f"{name} {value}" for name, value in self.standing.rows().items()))

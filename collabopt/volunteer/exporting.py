@@ -67,7 +67,9 @@ def from_checkpoint(source: str, run_file: Path | None, home: Home, resources: R
 
     found = read_newest(path) if path.is_dir() else (path, checkpoint_file.read(path))
     if found is None:
-        raise StateError(f"There is no checkpoint in {path} yet. To export from the live run, give its invite.")
+        raise StateError(
+            f"There is no checkpoint in {path} yet. To export from the live run, give its invite."
+        )
     path, state = found
     if not isinstance(state, dict) or not isinstance(state.get("run"), dict) or "epoch" not in state:
         raise StateError(f"{path} is not the checkpoint of a run that `collabopt create` started.")

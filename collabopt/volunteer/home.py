@@ -137,7 +137,7 @@ class Home:
             lock = FileLock(path)
         except OSError as error:
             raise ConfigError(
-                f"The folder {path} cannot be used: {error.strerror}. Give --state-dir one that you can write."
+                f"The folder {path} cannot be used: {error.strerror}. Choose another --state-dir."
             ) from None
         try:
             free = True

@@ -60,7 +60,7 @@ class Volunteer:
         return [*describe(job, charter), f"Uses: {describe_devices(self._devices)}"]
 
     def take_part(self) -> None:
-        """Until the run's end. A run that was never reached is an error, and one that is lost is waited for."""
+        """Until the run's end. A run that was never reached is an error; a lost one is waited for."""
         pause, mismatched = FIRST_PAUSE, None
         while True:
             epoch, self._charter = self.standing.epoch, None
@@ -116,7 +116,11 @@ class Volunteer:
         options = self._network | {"initial_peers": [*given, *(self._members or [])]}
         seat = self._seat
         peer = owned.invited_peer(
-            self._invite, self._token, revocations_path=seat.revocations, identity_path=seat.identity, **options
+            self._invite,
+            self._token,
+            revocations_path=seat.revocations,
+            identity_path=seat.identity,
+            **options,
         )
         cleanup.callback(peer.shutdown)
         try:

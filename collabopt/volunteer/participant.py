@@ -88,7 +88,9 @@ class Participant:
             self.opt = self._stepped.opt
         self._cleanup.callback(self._stepped.shutdown)
 
-    def work(self, display: Display, keeper: Keeper | None, on_epoch: Callable[[], None] = lambda: None) -> None:
+    def work(
+        self, display: Display, keeper: Keeper | None, on_epoch: Callable[[], None] = lambda: None
+    ) -> None:
         """Until the run's end. The last state is saved however this ends, if it is whole."""
         opt, standing = self.opt, display.standing
         standing.epoch, standing.waiting_for = opt.local_epoch, opt._waiting_for
@@ -124,7 +126,7 @@ class Participant:
 
 
 def _keep_schedule_up(opt: Any) -> None:
-    """DiLoCo's schedule counts local steps, and a newcomer takes its donor's. So one that takes none pretends."""
+    """DiLoCo's schedule counts local steps, and a newcomer takes its donor's, even if that took none."""
     state, settings = opt._engine.state, opt._settings
     if (schedule := state.tensors.local.schedule) is not None:
         with state.lock:
