@@ -42,12 +42,18 @@ class Link(ABC):
     """Whether the far end may do more than contribute. In a run with no owner, every peer may."""
     grant: Grant | None = None
     """The token that the far end has proved to hold."""
+    reading = False
     round_trip = 0.0
     """The shortest seen."""
     echoed = False
     """Until then `round_trip` is that of the greeting, which may have queued behind other links' data."""
     bytes_sent = 0
     _asked_at: float | None = None
+
+    @property
+    def label(self) -> str:
+        """The far end, for a log line, with what an owner needs to revoke its token."""
+        return f"{short(self.remote)} (token {self.grant.id.hex()})" if self.grant else short(self.remote)
 
     @property
     def bytes_received(self) -> int:
@@ -95,7 +101,6 @@ class WireLink(Link):
     def __init__(self, stream: Stream) -> None:
         self.remote = stream.remote
         self.closed = False
-        self.reading = False
         self.patience: float | None = None
         self.frames_this_tick = 0
         self._stream = stream

@@ -4,6 +4,7 @@ They outlive a round, so the next one pays for no handshake and no slow start. A
 them all, so no byte of it can be mistaken for part of another.
 """
 
+import logging
 from collections import deque
 from collections.abc import Collection
 from dataclasses import dataclass, field
@@ -15,6 +16,8 @@ from collabopt.swarm.environment import now
 from collabopt.swarm.link import Link, PeerError
 from collabopt.swarm.network import PATIENCE, Network
 from collabopt.swarm.tasks import Signal
+
+log = logging.getLogger(__name__)
 
 OPENING_BYTES = 512 << 10
 MAX_WINDOW_BYTES = 16 << 20
@@ -79,6 +82,8 @@ class Mesh:
         self._outlets: dict[str, tuple[Link, Window]] = {}
         self._inlets: dict[Link, Part | None] = {}
         """Each incoming link, with the part that it offers or is in the middle of."""
+        self._part_began: dict[Link, tuple[float, int]] = {}
+        """When, and after how many bytes."""
         self._doors: WeakValueDictionary[str, _Door] = WeakValueDictionary()
         self._closed_traffic = 0, 0
         self._plan_id: bytes | None = None
@@ -108,10 +113,12 @@ class Mesh:
         try:
             while True:
                 self._inlets[link], link.idle = part, False
+                self._part_began[link] = now(), link.bytes_received
                 door.changed.notify()
                 while not await door.changed.until(lambda: self._inlets.get(link) is None, PATIENCE):
                     if part.plan != self._plan_id:
                         return  # for an attempt that we never began, or that is over
+                    self._name_if_slowest(link)
                 if link not in self._inlets:
                     return
                 link.idle = True
@@ -119,6 +126,24 @@ class Mesh:
                 link.ping()  # queues are empty between parts, so this times the bare link
         finally:
             self._close(link)
+
+    def _name_if_slowest(self, link: Link) -> None:
+        """A poor link and a contributor that drags its feet look alike, so the owner is left to judge."""
+        if link.trusted or not link.reading:
+            return
+        sent = {
+            other: other.bytes_received - self._part_began[other][1]
+            for other, part in self._inlets.items()
+            if part and other.reading
+        }
+        if sent[link] == min(sent.values()):
+            seconds = now() - self._part_began[link][0]
+            log.warning(
+                "The round waits for %s, which has sent %d kB in %.0f s",
+                link.label,
+                sent[link] // 1000,
+                seconds,
+            )
 
     async def inlet(self, peer: str, plan_id: bytes, phase: int) -> Link:
         """The link on which `peer` has begun this phase of this plan."""
@@ -129,7 +154,9 @@ class Mesh:
             return next((link for link in door.links if self._inlets[link] == wanted), None)
 
         # A later phase begins only when the member has the whole of the one before.
-        await door.changed.until(offered, at_most=PATIENCE * (10 if phase else 1))
+        # In an owned run we must give up before those who wait for us do, or they would take the blame.
+        later = 1.5 if self._network.env.gate else 10
+        await door.changed.until(offered, at_most=PATIENCE * (later if phase else 1))
         if (link := offered()) is None:
             raise PeerError(peer, "never began its part")
         return link
@@ -164,7 +191,7 @@ class Mesh:
 
     def _close(self, link: Link) -> None:
         if link in self._inlets:
-            del self._inlets[link]
+            del self._inlets[link], self._part_began[link]
             door = self._doors[link.remote]
             door.links.remove(link)
             door.changed.notify()

@@ -9,7 +9,7 @@ from collabopt.protocol.contact import Contact
 from collabopt.protocol.messages import Audit, Join, Progress, Tally
 from collabopt.protocol.records import Head, Plan, best_history
 from collabopt.swarm.ledger import Ledger
-from collabopt.swarm.link import Link, short
+from collabopt.swarm.link import Link
 
 log = logging.getLogger(__name__)
 
@@ -55,8 +55,7 @@ class Attendee:
 
     @property
     def label(self) -> str:
-        """For a log line, with what the owner needs to revoke its token."""
-        return f"{short(self.id)} (token {self.holder})" if self.link.grant else short(self.id)
+        return self.link.label
 
     @property
     def contact(self) -> Contact:

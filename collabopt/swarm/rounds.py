@@ -21,6 +21,8 @@ from collabopt.swarm.network import PATIENCE
 from collabopt.swarm.roll import Attendee, Roll, can_vouch
 
 MAX_GRACE = 600.0
+LATE_SECONDS = 10.0
+"""A contributor that answers so much later than it could have counts as spoiling the attempt."""
 
 
 @dataclass
@@ -31,6 +33,7 @@ class _Attempt:
     deadline: float
     """Only for members that are alive and never answer. Dead ones are found long before."""
     began: float = field(default_factory=now)
+    late_after: float = float("inf")
     plan: Plan | None = None
     ready: dict[Attendee, Ready] = field(default_factory=dict)
     done: dict[Attendee, Done] = field(default_factory=dict)
@@ -53,6 +56,8 @@ class Rounds:
 
     def on_ready(self, member: Attendee, ready: Ready) -> None:
         if (attempt := self._current(member, ready.attempt)) and attempt.plan is None:
+            if member not in attempt.ready and now() > attempt.deadline - PATIENCE + LATE_SECONDS:
+                self._roll.charge(member, now())
             attempt.ready[member] = ready
             member.revise(samples=ready.samples, due=member.due and ready.samples > 0)
 
@@ -61,6 +66,9 @@ class Rounds:
             # A contributor's early word would have everyone dropped from a round that is merely long.
             if member.trusted and done.digest is not None and attempt.deadline == float("inf"):
                 attempt.deadline = now() + PATIENCE + 20 * (now() - attempt.began)
+                attempt.late_after = now() + LATE_SECONDS + (now() - attempt.began)
+            if member not in attempt.done and now() > attempt.late_after:
+                self._roll.charge(member, now())
             attempt.done[member] = done
 
     def on_failed(self, member: Attendee, failed: Failed) -> None:

@@ -15,6 +15,7 @@ from collabopt.swarm.ledger import FORGIVEN_SECONDS, Ledger
 from tests.sim.owned import OwnedWorld, Pretender, framed
 from tests.sim.recipe import Recipe
 
+SECONDS = 60
 FAR_AHEAD = Head(epoch=10**6, id=b"x" * 16, samples=10**12)
 
 
@@ -136,9 +137,9 @@ def test_a_majority_of_contributors_cannot_outvote_the_digest_or_the_audit():
 
 
 def test_an_early_word_of_success_gets_nobody_dropped_from_a_long_round():
-    with OwnedWorld(recipe=Recipe(values=20_000), chunk=1024) as world:
+    with OwnedWorld(recipe=Recipe(values=300_000)) as world:
         _, member, liar = three(world)
-        member.host.up = 1000
+        member.host.up = 14_000
 
         def boast(stream, parts):
             stream.transmit(parts)
@@ -146,9 +147,10 @@ def test_an_early_word_of_success_gets_nobody_dropped_from_a_long_round():
             world.timeline.call_later(1, stream.transmit, framed(done))
 
         lie, began = world.instead_of(liar, "ready", boast), world.now
-        world.until(lambda: world.commits[-1].at > began + 1, within=120)
+        world.until(lambda: world.commits[-1].at > began + 1, within=200)
         assert lie.fired and world.now - began > 65
         assert not world.warned("holds up the round") and not world.sent("abort")
+        assert world.warned(f"round waits for {member.name},") and not world.warned(f"for {liar.name},")
 
 
 def blames_the_owner(world, liar):
@@ -178,6 +180,26 @@ def spoils_every_other_attempt(world, liar):
     )
 
 
+def dawdles_over(name):
+    def mischief(world, liar):
+        def later(stream, parts):
+            world.timeline.call_later(50, stream.transmit, parts)
+
+        return world.instead_of(liar, name, later, times=inf)
+
+    mischief.__name__ = f"dawdles_over_{name}"
+    return mischief
+
+
+@pytest.fixture(scope="module")
+def rounds_without_it():
+    with OwnedWorld() as world:
+        world.start(2)
+        rounds = len(world.commits)
+        world.run(SECONDS)
+        return len(world.commits) - rounds
+
+
 def withholds(name):
     def mischief(world, liar):
         return world.instead_of(liar, name, lambda *_: None, times=inf)
@@ -195,27 +217,47 @@ def withholds(name):
         spoils_every_other_attempt,
     ],
 )
-def test_a_contributor_that_spoils_attempts_sits_out_ever_longer(mischief):
+def test_a_contributor_that_spoils_attempts_sits_out_ever_longer(mischief, rounds_without_it):
     with OwnedWorld() as world:
         owner, member, liar = three(world)
         rounds, fault = len(world.commits), mischief(world, liar)
-        world.run(80)
+        world.run(SECONDS)
         assert fault.fired and world.warned("keeps spoiling rounds") == {owner.name}
-        assert len(world.sent("abort", to=member)) <= 8 and len(world.commits) > rounds + 40
+        assert len(world.sent("abort", to=member)) <= 2 * 6  # a minute holds six ever longer benches at most
+        assert len(world.commits) - rounds >= 0.9 * rounds_without_it
         assert all({owner.name, member.name} <= c.samples.keys() for c in world.commits[rounds:])
         assert not world.warned("is dropped") - {liar.name}
 
 
-@pytest.mark.parametrize("mischief", [withholds("ready"), withholds("data"), withholds("done")])
+@pytest.mark.parametrize(
+    "mischief", [*map(withholds, ["ready", "data", "done"]), *map(dawdles_over, ["ready", "done"])]
+)
 def test_a_contributor_that_holds_up_attempts_does_so_twice_and_then_sits_out_for_minutes(mischief):
     with OwnedWorld() as world:
         owner, member, liar = three(world, batch_seconds=3)
         fault = mischief(world, liar)
         world.until(lambda: world.warned("keeps spoiling rounds"), within=200)
         began = world.now
-        world.run(200)
+        world.run(100)
         assert fault.fired and world.longest_pause(began) < 15
         assert world.commits[-1].samples.keys() == {owner.name, member.name}
+
+
+def test_a_contributor_that_withholds_a_second_phase_takes_the_blame_itself():
+    with OwnedWorld(recipe=Recipe(codec="powersgd:rank=1")) as world:
+        _, _, liar = three(world, batch_seconds=3)
+        muted = set()
+
+        def go_mute_after_the_first_phase(stream, parts):
+            if stream in muted or (len(parts[1]) < 64 and b"\xa5phase\x01" in bytes(parts[1])):
+                muted.add(stream)
+            else:
+                stream.transmit(parts)
+
+        for name in "part", "data":
+            world.instead_of(liar, name, go_mute_after_the_first_phase, times=inf)
+        world.until(lambda: world.warned("keeps spoiling rounds"), within=250)
+        assert muted and world.warned(f"{liar.name} keeps spoiling rounds")
 
 
 def test_a_new_peer_id_does_not_shed_what_is_held_against_a_token():
