@@ -75,7 +75,7 @@ class Peer:
         first = Peer()
         second = Peer(initial_peers=first.addresses)
 
-    It also stops when nothing refers to it any more. When it starts, it replaces an older peer of this process
+    It also stops once nothing refers to it. When it starts, it replaces an older peer of this process
     that has its fixed port or its identity file, or that an earlier run of the same notebook cell made.
 
     Args:

@@ -14,6 +14,8 @@ from collabopt.optim import checkpoint
 from collabopt.optim.engine.core import Engine
 from collabopt.optim.gradients import OldGradients
 from collabopt.optim.membership import Membership
+from collabopt.optim.misuse import Watch, check_steps_alone
+from collabopt.optim.precision import without_autocast
 from collabopt.optim.report import RoundReport
 from collabopt.optim.settings import RunSettings
 from collabopt.optim.wrapper import OptimizerWrapper
@@ -25,6 +27,7 @@ MAX_BATCH = 1 << 31
 def check_optimizer(optimizer: object) -> None:
     if isinstance(optimizer, OptimizerWrapper):
         raise ConfigError("optimizer is already in a swarm. Pass the plain torch optimizer.")
+    check_steps_alone(optimizer)
 
 
 def check_parts(optimizer: object, peer: object) -> None:
@@ -74,13 +77,13 @@ class SwarmOptimizer(OptimizerWrapper):
         self._engine, self._settings = engine, settings
         self._peer: Peer | None = peer
         self._before_load = OldGradients()
+        self._watch = Watch(self.param_groups, scheduled=engine.mailbox.spec.settings["scheduler"] != "None")
         self._membership = Membership(
             peer._connect(), settings.run_id, engine, may_found=not settings.join_only
         )
         self._leave = weakref.finalize(self, self._membership.stop)
         try:
-            self._membership.start()
-            self._membership.drive(engine.join())
+            self._membership.join()
         except BaseException:
             self.shutdown()
             raise
@@ -121,9 +124,14 @@ class SwarmOptimizer(OptimizerWrapper):
         """With `None`, drop the batch and undo what it did to the buffers."""
         if self._engine.place.torn and not self.load_state_from_peers():
             self.load_state_dict(self.state_dict())
-        if self._before_load.are_still_there():
+        if self._before_load.are_still_there() or (self._interrupted and not self._has_gradients()):
             samples = None
-        self._membership.drive(self._engine.step(samples))
+        with self._watch.step(self.param_groups):
+            self._membership.drive(self._engine.step(samples))
+
+    def _has_gradients(self) -> bool:
+        """Without any, a step that follows an interrupted one only goes on waiting."""
+        return any(p.grad is not None for group in self.param_groups for p in group["params"])
 
     def load_state_from_peers(self) -> bool:
         """Replace this peer's state with the other members'. False, with nothing changed, if none has one."""
@@ -139,7 +147,11 @@ class SwarmOptimizer(OptimizerWrapper):
 
     def _apply_download(self) -> None:
         self._membership.drive(self._engine.join())
+        self._note_load()
+
+    def _note_load(self) -> None:
         self._before_load.note(self.param_groups)
+        self._watch.loaded()
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of everything needed to resume: the model's weights and buffers too."""
@@ -150,10 +162,11 @@ class SwarmOptimizer(OptimizerWrapper):
         self._engine.raise_error()
         snapshot = checkpoint.snapshot_of(state_dict, self._engine)
         self._membership.adopt(snapshot)
-        self._engine.apply_due(everything=True)
+        with without_autocast():
+            self._engine.apply_due(everything=True)
         if self._engine.place.applied == snapshot.head:
-            checkpoint.restore_own(state_dict, self._engine)
-        self._before_load.note(self.param_groups)
+            checkpoint.restore_own(state_dict, self._engine, alone=self._membership.alone)
+        self._note_load()
 
     def is_alive(self) -> bool:
         """Whether this peer is still a member of the run."""

@@ -16,6 +16,8 @@ log = logging.getLogger(__name__)
 
 FORMAT = 1
 _KEYS = ("format", "epoch", "commit", "samples", "digest", "run", "memory", "own")
+_SWITCHES = ("amsgrad", "centered", "maximize", "nesterov")
+"""They change what an optimizer's state holds or means."""
 
 
 def save(engine: Engine) -> dict[str, Any]:
@@ -32,11 +34,25 @@ def save(engine: Engine) -> dict[str, Any]:
             "epoch": head.epoch,
             "commit": head.id.hex(),
             "samples": head.samples,
+            "setup": _setup_of(engine),
             "digest": digest.hex(),
             "run": run,
             "memory": map_tensors(_applied_memory(engine), host_copy),
             "own": map_tensors(engine.method.export_own(), host_copy),
         }
+
+
+def _setup_of(engine: Engine) -> dict[str, str]:
+    """What the shapes of a state do not show."""
+    settings = engine.mailbox.spec.settings
+    outer = {value for name, value in settings.items() if name.endswith("outer step, the optimizer")}
+    return {
+        "method": settings["the method"],
+        "optimizer": settings["the optimizer"],
+        "outer_optimizer": ", ".join(sorted(outer)) or "None",
+        "scheduler": settings["scheduler"],
+        **{switch: str(any(name.startswith(f"{switch} in ") for name in settings)) for switch in _SWITCHES},
+    }
 
 
 def _applied_memory(engine: Engine) -> Tree:
@@ -50,6 +66,11 @@ def _applied_memory(engine: Engine) -> Tree:
 
 def snapshot_of(saved: Any, engine: Engine) -> Snapshot:
     """Check all of a saved state, and give its run's part. It changes nothing."""
+    if isinstance(saved, dict) and saved.keys() >= {"state", "param_groups"} and "format" not in saved:
+        raise StateError(
+            "This state cannot be loaded: it is not a collabopt optimizer's, but a plain torch optimizer's.\n"
+            "Load it into the plain optimizer before you wrap that."
+        )
     try:
         head, run = _checked(saved, engine)
     except StateError as error:
@@ -71,14 +92,19 @@ def _checked(saved: Any, engine: Engine) -> tuple[Head, Tree]:
         raise StateError(
             f"it has format {saved['format']}, and this release reads {FORMAT}; upgrade collabopt"
         )
-    check_keys(saved, _KEYS, "it")
+    check_keys({key: None for key in _KEYS if key in saved}, _KEYS, "it")  # hooks may add others
+    if not isinstance(setup := saved.get("setup", {}), dict):
+        raise StateError("its setup is damaged")
+    for name, ours in _setup_of(engine).items():
+        if str(theirs := setup.get(name, ours)) != ours:
+            raise StateError(f"{name} is {ours} here and {theirs} in the state")
     try:
         head = Head(epoch=saved["epoch"], id=bytes.fromhex(saved["commit"]), samples=saved["samples"])
     except (ValidationError, ValueError, TypeError):
         raise StateError("its place in history is damaged") from None
-    engine.method.check_own(saved["own"], head.epoch)
     with engine.state.lock:
         engine.state.check(saved["run"])
+    engine.method.check_own(saved["own"], head.epoch)
     if not isinstance(saved["memory"], list) or not all(isinstance(part, dict) for part in saved["memory"]):
         raise StateError("its error feedback is damaged")
     for exchange, memory in zip(engine.method.exchanges, saved["memory"], strict=False):
@@ -88,10 +114,12 @@ def _checked(saved: Any, engine: Engine) -> tuple[Head, Tree]:
     return head, map_tensors(saved["run"], host_copy)
 
 
-def restore_own(saved: dict[str, Any], engine: Engine) -> None:
+def restore_own(saved: dict[str, Any], engine: Engine, *, alone: bool) -> None:
     """Once the run's part is in place. A residual carries over to another lossy codec."""
-    with engine.state.lock:
-        engine.method.import_own(saved["own"])
     for exchange, memory in zip(engine.method.exchanges, saved["memory"], strict=False):
         known = exchange.blank_memory().keys() & memory.keys()
         exchange.memory = {key: memory[key].to(exchange.device, copy=True) for key in sorted(known)}
+    # Every peer of a swarm may be loading this one state, and no batch may count twice.
+    if alone or "gathered" not in (saved["own"] or ()):
+        with engine.state.lock:
+            engine.method.import_own(saved["own"])

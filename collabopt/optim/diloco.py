@@ -15,6 +15,7 @@ from collabopt.optim.engine.pace import Pace
 from collabopt.optim.engine.place import Place
 from collabopt.optim.methods.fragments import cut
 from collabopt.optim.methods.turns import Turns
+from collabopt.optim.misuse import check_steps_alone
 from collabopt.optim.settings import DiLoCoSettings
 from collabopt.optim.state.access import access_to
 from collabopt.optim.state.buffers import Buffers
@@ -152,4 +153,9 @@ def _one_each(outer: OuterFactory | Sequence[OuterFactory] | None, count: int) -
         )
     if len(factories) != count:
         raise ConfigError(f"outer_optimizer lists {len(factories)} for {count} fragments. Give one for each.")
-    return factories
+    return [partial(_checked_outer, factory) for factory in factories]
+
+
+def _checked_outer(factory: OuterFactory, parameters: list[torch.nn.Parameter]) -> torch.optim.Optimizer:
+    check_steps_alone(outer := factory(parameters))
+    return outer

@@ -9,11 +9,14 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import wait
 from contextlib import closing, contextmanager, suppress
 from contextvars import ContextVar
+from weakref import WeakValueDictionary
 
-from collabopt.errors import ConfigError, NetworkError
+from collabopt.errors import ConfigError, MismatchError, NetworkError
 from collabopt.optim.engine.core import Engine
 from collabopt.optim.engine.method import Waits
+from collabopt.optim.precision import without_autocast
 from collabopt.peer import Connection
+from collabopt.progress import Progress
 from collabopt.swarm.environment import Environment
 from collabopt.swarm.member import Member
 from collabopt.swarm.replica import Snapshot
@@ -25,6 +28,8 @@ INTERRUPT_CHECK = 0.2
 LEAVING_SECONDS = 5.0
 FIRST_WORD_SECONDS, NEXT_WORD_SECONDS = 2.0, 30.0
 
+_latest: "WeakValueDictionary[tuple[int, str], Membership]" = WeakValueDictionary()
+"""By the id of the connection, and the run."""
 _while_waiting: ContextVar[Callable[[], object]] = ContextVar("while_waiting", default=lambda: None)
 
 
@@ -51,10 +56,30 @@ class Membership:
         self._may_found, self._left = may_found, False
         self._unregister: Callable[[], None] = lambda: None
         self._network_thread: threading.Thread | None = None
+        self._progress = Progress()
 
-    def start(self) -> None:
+    @property
+    def alone(self) -> bool:
+        return self._member is None or len(self._member.roster) <= 1
+
+    def join(self) -> None:
+        """Until the weights are the run's. It replaces an older optimizer, as a cell run again needs."""
+        key = id(self._connection), self._run_id
+        if (older := _latest.get(key)) is not None and not older._left:
+            older.stop(
+                f"was replaced by a newer one, which joined run {self._run_id!r} on the same peer. "
+                "To have both, give each a run_id or a Peer of its own."
+            )
+        _latest[key] = self
         self._unregister = self._connection.on_close(self._lose_peer)
         self._connection.run(self._start())
+        try:
+            self.drive(self._engine.join())
+        except MismatchError as error:
+            others = [other for ref in _latest.valuerefs() if (other := ref()) and other is not self]
+            if any(other._run_id == self._run_id and not other._left for other in others):
+                error.add_note("An older optimizer of this process is in that run. Its shutdown() ends it.")
+            raise
 
     async def _start(self) -> None:
         env = Environment(self._connection.transport, self._connection.directory)
@@ -63,13 +88,10 @@ class Membership:
         try:
             await self._member.start()
         except ConfigError:
-            raise ConfigError(
-                f"This peer is in run {self._run_id!r} already, through another optimizer. "
-                "Call shutdown() on that one first, or make another Peer."
-            ) from None
+            raise ConfigError(f"This peer is in run {self._run_id!r} already. Make another Peer.") from None
 
     async def _lose_peer(self) -> None:
-        gone = "This optimizer's peer has been shut down. Make a new Peer, and a new optimizer on it."
+        gone = f"This optimizer's peer {self._connection.fate}. Make a new Peer, and a new optimizer on it."
         self._engine.mailbox.fail(NetworkError(gone))
         await self._leave()
 
@@ -79,11 +101,11 @@ class Membership:
         self._left = True
         self._unregister()
 
-    def stop(self) -> None:
+    def stop(self, fate: str = "has been shut down. Make a new one.") -> None:
         """Safe from any thread, and in a finalizer."""
         if os.getpid() != self._pid:
             return
-        self._engine.mailbox.fail(NetworkError("This optimizer has been shut down. Make a new one."))
+        self._engine.mailbox.fail(NetworkError(f"This optimizer {fate}"))
         if self._left:
             return  # the peer stopped first, and took the member with it
         leaving = self._leave()
@@ -107,9 +129,10 @@ class Membership:
         assert self._member is not None
         download = asyncio.run_coroutine_threadsafe(self._member.refresh(), self._connection.loop)
         try:
-            with self._engine.mailbox.errands.refused():
+            with self._engine.mailbox.errands.refused(), self._progress:
                 while not wait([download], INTERRUPT_CHECK).done:
                     self._engine.raise_error()
+                    self._show(self._engine.place.waiting_for or "the run's state")
                     keep_waiting()
             self._engine.raise_error()
             return download.result()
@@ -121,7 +144,7 @@ class Membership:
         """Run the work, blocking where it waits, and say what a long wait is for."""
         lock = self._engine.place.lock
         reason, next_word = None, 0.0
-        with closing(work):
+        with closing(work), without_autocast(), self._progress:
             for condition in work:
                 while True:
                     with lock:
@@ -130,8 +153,12 @@ class Membership:
                     keep_waiting()
                     if ready:
                         break
-                    if before is None:
+                    self._show(reason or f"round {self._engine.place.head.epoch + 1}")
+                    if before is None or self._progress.replaces_log:
                         next_word = max(next_word, time.monotonic() + FIRST_WORD_SECONDS)
                     elif reason is not None and time.monotonic() >= next_word:
                         log.warning("Run %r: waiting for %s", self._run_id, reason)
                         next_word = time.monotonic() + NEXT_WORD_SECONDS
+
+    def _show(self, reason: str) -> None:
+        self._progress.show(f"Run {self._run_id!r}: waiting for {reason}")

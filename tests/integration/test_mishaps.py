@@ -62,11 +62,11 @@ def test_an_overlapping_peer_reaches_the_epoch_at_which_another_left(swarm):
     assert slow.local_epoch == 1
 
 
-def test_a_second_optimizer_on_a_peer_is_refused_and_the_run_stays_listed(swarm):
+def test_a_second_optimizer_on_a_peer_replaces_the_first_and_the_run_stays_listed(swarm):
     peer = swarm.next_peer()
-    swarm.join(make_model(), peer=peer, target_batch_size=8)
-    with pytest.raises(ConfigError, match=f"in run '{swarm.run_id}' already"):
-        swarm.join(make_model(), peer=peer, target_batch_size=8)
+    first = swarm.join(make_model(2), peer=peer, target_batch_size=8)
+    assert swarm.join(make_model(), peer=peer, target_batch_size=8).is_alive() and not first.is_alive()
+    first.shutdown()
     assert_identical(swarm.join(make_model(1), target_batch_size=8, join_only=True).model, make_model())
 
 

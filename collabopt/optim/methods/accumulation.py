@@ -11,14 +11,15 @@ from contextlib import contextmanager
 import torch
 
 from collabopt.codecs import Codec, PowerSGD
-from collabopt.errors import StateError
 from collabopt.optim.engine.method import Waits
 from collabopt.optim.engine.pace import Pace
 from collabopt.optim.engine.place import Place
 from collabopt.optim.exchange import exchange_for
 from collabopt.optim.gradients import DropCounter, are_finite, clip_factor, norm_of
+from collabopt.optim.methods.saved_buffers import check_buffers, export_buffers, import_buffers
 from collabopt.optim.methods.window import Window
 from collabopt.optim.state.access import Access
+from collabopt.optim.state.checks import check_keys
 from collabopt.optim.state.tensors import Gradients
 from collabopt.optim.state.tree import Tree
 from collabopt.optim.state_averager import StateAverager
@@ -47,6 +48,10 @@ class Accumulation:
         self._front, self._back = self._new_window(), self._new_window()
         """For the next round, and with overlap for the one after."""
         self._fraction = 1.0
+        self._counted = 0
+        """Our samples in the last commit."""
+        self._resent = False
+        """The front window was in flight when a checkpoint was saved, and is about to be again."""
         self._shown = 0
         """A failed call may have let another peer apply this epoch, and stop there. Then so must we."""
         self._drops = DropCounter()
@@ -73,7 +78,7 @@ class Accumulation:
                         self._pace.stale()
                     return
                 if not self.untidy() and (self._lag or not place.sealed):
-                    window = self._back if place.sealed else self._front
+                    window = self._back if self._closed else self._front
                     first = window.count(samples, buffers.kept, kept)
                     window.hyperparameters = hyperparameters[self._open_round() > place.applied.epoch + 1]
                     break
@@ -135,19 +140,55 @@ class Accumulation:
         self._state.buffers.commit(extras[count:])
 
     def export_own(self) -> Tree:
-        return None
+        """The batches behind the weights' next two commits. A round that had begun will be run again."""
+        place, buffers = self._place, self._state.buffers
+        with place.lock:
+            front, back, ahead = self._front, self._back, place.head.epoch - place.applied.epoch
+            if place.load is not None or place.torn or ahead > self._lag:
+                return None
+            if ahead:
+                sent, gathered = back.export(self._counted, buffers), front.export(front.samples, buffers)
+            elif self._lag and self._closed:
+                sent, gathered = front.export(front.samples, buffers), back.export(back.samples, buffers)
+            else:
+                sent, gathered = None, front.export(front.samples, buffers)
+        if sent is None and gathered is None:
+            return None
+        return {"sent": sent, "gathered": gathered, "buffers": export_buffers(buffers, buffers.kept)}
 
     def check_own(self, tree: Tree, epoch: int) -> None:
         if tree is not None:
-            raise StateError("it was saved by another kind of optimizer")
+            check_keys(tree, ("sent", "gathered", "buffers"), "a CollaborativeOptimizer's own part")
+            check_buffers(self._state.buffers, tree["buffers"], 1)
+            for window in (tree["sent"], tree["gathered"]):
+                if window is not None:
+                    self._front.check(window, self._state.buffers, len(self._model.hyperparameters))
 
     def import_own(self, tree: Tree) -> None:
-        """Gathered batches are not saved: a swarm that went on may have counted them already."""
+        if tree is None:
+            return
+        place, buffers = self._place, self._state.buffers
+        saved = [window for window in (tree["sent"], tree["gathered"]) if window is not None]
+        pairs = list(zip((self._front, self._back)[: 1 + self._lag], saved, strict=False))
+        for window, content in pairs:
+            window.import_(content, buffers)
+        [buffers.kept] = import_buffers(buffers, tree["buffers"])
+        buffers.restore()
+        with place.lock:
+            if place.head == place.applied and not place.sealed:
+                for window, content in pairs:
+                    window.samples = content["samples"]
+                self._resent = bool(self._lag and tree["sent"]) and self._front.samples >= self._target
 
     # Under the place's lock
 
+    @property
+    def _closed(self) -> bool:
+        """Whether the front window takes no more batches."""
+        return self._place.sealed or self._resent
+
     def _open_round(self) -> int:
-        return self._place.head.epoch + 1 + (self._lag if self._place.sealed else 0)
+        return self._place.head.epoch + 1 + (self._lag if self._closed else 0)
 
     def _is_stale(self) -> bool:
         return self._place.has_due(self._open_round() - 1 - self._lag)
@@ -156,24 +197,24 @@ class Accumulation:
         return max(self._open_round() - 1 - self._lag, self._shown)
 
     def untidy(self) -> bool:
-        return bool(self._back.samples) and not self._place.sealed
+        return bool(self._back.samples) and not self._closed
 
     def must_wait(self) -> bool:
         place = self._place
-        if self._lag and place.sealed:
+        if self._lag and self._closed:
             return self._back.samples >= self._fraction * self._target
         own, tally = self._front.samples, place.current_tally
         return place.called or (own > 0 and own + (tally.samples if tally else 0) >= self._target)
 
     def room(self) -> int:
         place, tally = self._place, self._place.current_tally
-        if self._lag and place.sealed:
+        if self._lag and self._closed:
             return math.ceil(self._fraction * self._target) - self._back.samples
         return 0 if place.called else self._target - self._front.samples - (tally.samples if tally else 0)
 
     def holding(self) -> tuple[int, bool]:
         place, samples = self._place, self._front.samples
-        if place.awaited and not place.sealed and not self._is_stale():
+        if place.awaited and not self._closed and not self._is_stale():
             samples += place.deferred
         return samples, samples > 0
 
@@ -195,15 +236,17 @@ class Accumulation:
         return Offer(window.samples, window.hyperparameters, contribution)
 
     def release(self, *, discard: bool) -> None:
-        self._shown = self._place.head.epoch
+        self._shown, self._resent = self._place.head.epoch, False
         if discard:
             self._front.samples = 0
 
     def committed(self, entry: Entry, contribution: Contribution | None) -> None:
-        self._pace.round_ended(entry, self._front.samples if contribution else 0)
+        self._counted, self._resent = self._front.samples if contribution else 0, False
+        self._pace.round_ended(entry, self._counted)
         self._front.samples = 0
         if self._lag:
             self._front, self._back = self._back, self._front
 
     def forget(self) -> None:
         self._front.samples = self._back.samples = self._shown = 0
+        self._resent = False

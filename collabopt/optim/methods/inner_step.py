@@ -1,6 +1,7 @@
 """DiLoCo's local step. It needs no network, so every rank of a node can take it."""
 
 from collabopt.optim.gradients import DropCounter, are_finite, clip_factor, norm_of
+from collabopt.optim.precision import without_autocast
 from collabopt.optim.state.access import Access
 
 
@@ -9,6 +10,7 @@ class InnerStep:
         self._model, self._max_grad_norm = model, max_grad_norm
         self._drops = DropCounter()
 
+    @without_autocast()
     def __call__(self) -> bool:
         """Step the optimizer and the schedule on `.grad`, which stays as it is. False if it is not finite."""
         gradients = self._model.gather()

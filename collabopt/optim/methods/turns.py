@@ -20,6 +20,7 @@ from collabopt.optim.engine.place import Place
 from collabopt.optim.exchange import exchange_for
 from collabopt.optim.exchange.base import Source, Vector, new_vector
 from collabopt.optim.methods.inner_step import InnerStep
+from collabopt.optim.methods.saved_buffers import check_buffers, export_buffers, import_buffers
 from collabopt.optim.state.access import Access
 from collabopt.optim.state.buffers import Values
 from collabopt.optim.state.checks import check_keys, check_tensors
@@ -171,6 +172,7 @@ class Turns:
 
     def export_own(self) -> Tree:
         self._model.pull(self._model.weights)
+        buffers = self._state.buffers
         with self._place.lock:
             sending = self._in_flight or self._sending
             sending = sending if sending and sending.difference is not None else None
@@ -179,10 +181,15 @@ class Turns:
                 "steps": self._steps - (sending.step if sending else self._sent_at),
                 "samples": list(self._samples),
                 "sent": sending and {"samples": sending.samples, "difference": sending.difference},
+                "buffers": export_buffers(buffers, buffers.kept, *(sending.buffers if sending else ())),
             }
 
     def check_own(self, tree: Tree, epoch: int) -> None:
-        check_keys(tree, ("weights", "steps", "samples", "sent"), "a DiLoCo peer's own part")
+        keys = ("weights", "steps", "samples", "sent")
+        if isinstance(tree, dict) and "buffers" in tree:  # the first states of format 1 have none
+            check_buffers(self._state.buffers, tree["buffers"], 1 if tree.get("sent") is None else 3)
+            tree = {key: part for key, part in tree.items() if key != "buffers"}
+        check_keys(tree, keys, "a DiLoCo peer's own part")
         check_tensors(tree["weights"], self._model.weights, "local weights")
         if not isinstance(tree["samples"], list) or len(tree["samples"]) != len(self._fragments):
             raise StateError(f"it does not have this optimizer's {len(self._fragments)} fragments")
@@ -198,12 +205,14 @@ class Turns:
     def import_own(self, tree: Tree) -> None:
         copy_into(self._model.weights, tree["weights"])
         self._model.push(self._model.weights)
-        kept = self._state.buffers.kept
+        buffers = self._state.buffers
+        buffers.kept, *around = import_buffers(buffers, tree.get("buffers", [{}, {}, {}]))
+        buffers.restore()
         with self._place.lock:
             self._sent_at, self._samples = self._steps - tree["steps"], list(tree["samples"])
             if (sent := tree["sent"]) is not None and not self._place.sealed:
                 difference = sent["difference"].to("cpu", copy=True)
-                self._sending = _Sending(self._sent_at, sent["samples"], (kept, kept), difference)
+                self._sending = _Sending(self._sent_at, sent["samples"], (around[0], around[1]), difference)
 
     # Under the place's lock
 

@@ -1,15 +1,20 @@
 """The gradients that a peer has gathered for one round."""
 
+import math
 import threading
 from collections.abc import Sequence
 from functools import cached_property
 
 import torch
 
+from collabopt.errors import StateError
 from collabopt.optim.exchange.base import Source, Vector, new_vector, views_of
 from collabopt.optim.exchange.device import mark
+from collabopt.optim.methods.saved_buffers import check_buffers, export_buffers, import_buffers
 from collabopt.optim.state.buffers import Buffers, Values
+from collabopt.optim.state.checks import check_keys, check_tensors
 from collabopt.optim.state.tensors import Gradients
+from collabopt.optim.state.tree import Tree
 
 
 class Window:
@@ -101,3 +106,43 @@ class Window:
             return Vector(self.total, count, torch.cat([mask, buffers.change(before, after)]), self._written)
 
         return Source(read, may_block=lambda: not self.settled.is_set())
+
+    def export(self, samples: int, buffers: Buffers) -> Tree:
+        """The sum outlasts its commit, which resets `samples`, until a batch or an update overwrites it."""
+        if not samples:
+            return None
+        return {
+            "samples": samples,
+            "unit": self._unit,
+            "sum": self.total,
+            "present": list(self._present),
+            "hyperparameters": list(self.hyperparameters),
+            "buffers": export_buffers(buffers, self._buffers_before, self._buffers),
+        }
+
+    def check(self, tree: Tree, buffers: Buffers, hyperparameters: int) -> None:
+        check_keys(tree, ("samples", "unit", "sum", "present", "hyperparameters", "buffers"), "a saved round")
+        blank = new_vector(sum(shape.numel() for shape in self._shapes), "meta")
+        check_tensors({"the sum": tree["sum"]}, {"the sum": blank}, "gathered gradients")
+        check_buffers(buffers, tree["buffers"], 2)
+        if not (
+            all(type(tree[key]) is int and 0 < tree[key] < 1 << 39 for key in ("samples", "unit"))
+            and _is_list_of(bool, tree["present"], len(self._shapes))
+            and _is_list_of(float, tree["hyperparameters"], hyperparameters)
+        ):
+            raise StateError("its gathered batches are damaged, or for another optimizer")
+
+    def import_(self, tree: Tree, buffers: Buffers) -> None:
+        """Into an empty window. It counts once the caller has set `samples`, under the lock."""
+        self.total.copy_(tree["sum"])
+        self._unit, self._present, self._written = tree["unit"], list(tree["present"]), mark(self.total)
+        self.hyperparameters = tuple(tree["hyperparameters"])
+        self._buffers_before, self._buffers = import_buffers(buffers, tree["buffers"])
+
+
+def _is_list_of(kind: type, tree: Tree, length: int) -> bool:
+    return (
+        isinstance(tree, list)
+        and len(tree) == length
+        and all(type(v) is kind and math.isfinite(v) for v in tree)
+    )
