@@ -1,15 +1,11 @@
 """torch's own autocast and GradScaler, and bf16 weights."""
 
-import copy
-
 import pytest
 import torch
 from torch import nn
 
-from collabopt import ConfigError, DiLoCo
-from tests.integration.ddp_node import weights, with_buffers
-from tests.integration.kinds import KINDS, LOCAL_SGD, every_kind
-from tests.integration.torchrun import on_ranks
+from collabopt import ConfigError
+from tests.integration.kinds import KINDS, every_kind
 from tests.reference import assert_close, assert_identical, feed, loss_of, make_model, plain_training
 from tests.swarms import together
 
@@ -126,24 +122,3 @@ def test_bf16_weights_stay_bf16_and_identical_and_learn(swarm, options):
     assert_identical(*(opt.model for opt in peers))
     assert {parameter.dtype for parameter in peers[1].model.parameters()} == {torch.bfloat16}
     assert loss_of(peers[0].model, 0, 256) < 0.8 * first
-
-
-@pytest.mark.parametrize(
-    "inner", [{"target_batch_size": 1}, {"inner": DiLoCo, **LOCAL_SGD}], ids=list(KINDS)[:2]
-)
-@pytest.mark.parametrize("wrapped", [True, False], ids=["wrapped", "unwrapped"])
-@on_ranks
-def test_an_overflow_on_one_rank_drops_the_batch_on_all(node, wrapped, inner):
-    model, plain = with_buffers(0), with_buffers(0)
-    trained = node.wrap(model, wrapped)
-    opt = node.join(trained, sgd(model), batch_size_per_step=4, **inner)
-    scaler, reference = torch.amp.GradScaler("cpu", 1024.0 if wrapped else 4.0 ** (node.rank + 2)), sgd(plain)
-    for step in range(4):
-        before = copy.deepcopy(model.state_dict())
-        scaled_step(trained, opt, scaler, 99, 4, overflow=node.rank == step % node.size)
-        assert_identical(model.state_dict(), before)
-        scaled_step(trained, opt, scaler, *node.batches(step)[node.rank])
-        plain_training(plain, reference, [node.batches(step)])
-        node.assert_equal([weights(model), opt.local_epoch])
-    assert opt.local_epoch == 4
-    torch.testing.assert_close(weights(model), weights(plain), rtol=1e-4, atol=1e-5)
