@@ -30,7 +30,7 @@ def collaborate(
     Args:
         **options: as for `DDPOptimizer`. Without `batch_size_per_step`, the model's inputs are counted.
     """
-    _check_parallelism(accelerator)
+    check_parallelism(accelerator)
     if not isinstance(optimizer, AcceleratedOptimizer):
         raise ConfigError("Pass the model and the optimizer that accelerator.prepare() has returned.")
     if accelerator.num_processes > 1 and accelerator.unwrap_model(model, keep_torch_compile=False) is model:
@@ -47,7 +47,7 @@ def collaborate(
     return swarm
 
 
-def _check_parallelism(accelerator: Accelerator) -> None:
+def check_parallelism(accelerator: Accelerator) -> None:
     kind = accelerator.distributed_type.value
     if kind != "NO" and not kind.startswith("MULTI_"):
         raise refuse_sharding(kind)

@@ -62,8 +62,10 @@ class DeferredOptimizer(OptimizerWrapper):
 
     def _progress(self) -> dict[str, int]:
         """For the framework's log."""
-        if self._node is None or not self._node.is_leader:
+        if self._node is None:
             return {}
+        if not self._node.is_leader:
+            return {"round": self._node.local_epoch}
         report = self._node.last_round
         return {"round": self._node.local_epoch, "peers": len(report.samples) if report else 0}
 

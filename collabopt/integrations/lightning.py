@@ -100,7 +100,7 @@ class _Member(Callback):
     def on_train_batch_end(self, trainer: Any, module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
         optimizer = trainer.optimizers[0]
         for name, value in optimizer._progress().items():
-            module.log(name, float(value), prog_bar=True, rank_zero_only=True, batch_size=1)
+            module.log(name, float(value), prog_bar=True, rank_zero_only=name != "round", batch_size=1)
         trainer.should_stop |= optimizer._finished
 
     def on_train_end(self, trainer: Any, module: Any) -> None:

@@ -1,6 +1,5 @@
 """Hugging Face's Trainer in a swarm."""
 
-from copy import copy
 from typing import Any
 
 import torch
@@ -8,7 +7,7 @@ from accelerate.optimizer import AcceleratedOptimizer
 from transformers import Trainer, TrainerCallback, get_scheduler
 
 from collabopt.errors import ConfigError
-from collabopt.integrations.accelerate import _check_parallelism
+from collabopt.integrations.accelerate import check_parallelism
 from collabopt.integrations.deferred import DeferredOptimizer, samples_in
 from collabopt.integrations.options import Options
 
@@ -30,7 +29,7 @@ def collaborate(trainer: Trainer, *, max_rounds: int | None = None, **options: A
     """
     if not isinstance(trainer, Trainer):
         raise ConfigError(f"trainer is a {type(trainer).__name__}. Pass a transformers.Trainer.")
-    _check_parallelism(trainer.accelerator)
+    check_parallelism(trainer.accelerator)
     if trainer.model_init is not None:
         raise ConfigError("With model_init, train() makes a new model and optimizer. Give Trainer the model.")
     checked = Options.checked(options, max_rounds)
@@ -40,23 +39,14 @@ def collaborate(trainer: Trainer, *, max_rounds: int | None = None, **options: A
 
 
 class _Member(TrainerCallback):
-    """All that `collaborate` changes in a trainer."""
+    """All that `collaborate` changes in a trainer. Trainer has no hook for a batch, or for an exception."""
 
     def __init__(self, trainer: Any, options: Options) -> None:
-        self._plain = trainer.create_optimizer()
-        while isinstance(self._plain, AcceleratedOptimizer):  # it has trained before
-            self._plain = self._plain.optimizer
+        self._plain = _unprepared(trainer.create_optimizer())
         self.optimizer = DeferredOptimizer(self._plain, options)
-        self._trainer, self._args = trainer, trainer.args
+        self._trainer, self._options = trainer, options
         self._train, self._training_step = trainer.train, trainer.training_step
-        self._scheduler = None if trainer._created_lr_scheduler else trainer.lr_scheduler
-        self._taken: dict[str, Any] = {"max_grad_norm": trainer.args.max_grad_norm or None}
-        if options.max_rounds is not None and not _needs_metric(trainer):
-            self._taken["scheduler"] = self._scheduler or self._make_scheduler
-        if {**self._taken, **options.for_optimizer}.get("scheduler") is not None:
-            trainer.lr_scheduler, trainer._created_lr_scheduler = _RunSchedule(self._plain), False
-        trainer.args = copy(trainer.args)
-        trainer.args.max_grad_norm = 0.0
+        self._taken: dict[str, Any] = {}
         trainer.optimizer, trainer.train, trainer.training_step = self.optimizer, self.train, self.count
         # First, so that the callbacks which report see what this one adds to the logs.
         trainer.callback_handler.callbacks.insert(0, self)
@@ -64,17 +54,37 @@ class _Member(TrainerCallback):
     def detach(self) -> None:
         trainer = self._trainer
         trainer.remove_callback(self)
-        trainer.optimizer, trainer.lr_scheduler, trainer.args = self._plain, self._scheduler, self._args
-        trainer.train, trainer.training_step = self._train, self._training_step
-
-    def _make_scheduler(self, optimizer: torch.optim.Optimizer) -> Any:
-        args, updates = self._trainer.args, self.optimizer._options.max_updates
-        warmup = args.get_warmup_steps(updates)
-        return get_scheduler(args.lr_scheduler_type, optimizer, warmup, updates, args.lr_scheduler_kwargs)
+        trainer.optimizer, trainer.train, trainer.training_step = (
+            self._plain,
+            self._train,
+            self._training_step,
+        )
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
-        with self.optimizer:
+        trainer = self._trainer
+        if _unprepared(trainer.optimizer) is not self.optimizer:
+            raise ConfigError("The trainer's optimizer has been replaced. Do that before collaborate().")
+        if trainer._created_lr_scheduler:  # by an earlier train(), and this one would make another
+            trainer.lr_scheduler, trainer._created_lr_scheduler = None, False
+        clip, scheduler = trainer.args.max_grad_norm, trainer.lr_scheduler
+        self._taken = {"max_grad_norm": clip or None}
+        if self._options.max_rounds is not None and not _needs_metric(trainer):
+            self._taken["scheduler"] = scheduler or self._make_scheduler
+        try:
+            trainer.args.max_grad_norm = 0.0
+            if {**self._taken, **self._options.for_optimizer}.get("scheduler") is not None:
+                trainer.lr_scheduler = _RunSchedule(self._plain)
             return self._train(*args, **kwargs)
+        finally:
+            self.optimizer.shutdown()
+            trainer.args.max_grad_norm = clip
+            if isinstance(trainer.lr_scheduler, _RunSchedule):
+                trainer.lr_scheduler = scheduler
+
+    def _make_scheduler(self, optimizer: torch.optim.Optimizer) -> Any:
+        args, updates = self._trainer.args, self._options.max_updates
+        warmup = args.get_warmup_steps(updates)
+        return get_scheduler(args.lr_scheduler_type, optimizer, warmup, updates, args.lr_scheduler_kwargs)
 
     def count(self, model: torch.nn.Module, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         self.optimizer._samples += samples_in(inputs)
@@ -85,9 +95,10 @@ class _Member(TrainerCallback):
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self.optimizer._samples = 0  # the step may have been skipped, after an overflow
-        if self.optimizer._finished:
+        if self.optimizer._finished:  # as at the trainer's own last step
             control.should_training_stop = True
-            control.should_save |= args.save_strategy == "steps"  # as at the trainer's own last step
+            control.should_save |= args.save_strategy == "steps"
+            control.should_evaluate |= args.eval_strategy == "steps"
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if control.should_training_stop:  # before load_best_model_at_end changes the weights
@@ -99,13 +110,17 @@ class _Member(TrainerCallback):
                 record.update(self.optimizer._progress())
 
 
+def _unprepared(optimizer: Any) -> Any:
+    while isinstance(optimizer, AcceleratedOptimizer):
+        optimizer = optimizer.optimizer
+    return optimizer
+
+
 def _needs_metric(trainer: Any) -> bool:
     """Such a schedule is stepped after each evaluation, so it cannot follow the run."""
-    by_name = trainer.lr_scheduler is None and trainer.args.lr_scheduler_type in (
-        "reduce_lr_on_plateau",
-        "greedy",
-    )
-    return by_name or type(trainer.lr_scheduler).__name__ in ("ReduceLROnPlateau", "GreedyLR")
+    if trainer.lr_scheduler is None:
+        return trainer.args.lr_scheduler_type in ("reduce_lr_on_plateau", "greedy")
+    return type(trainer.lr_scheduler).__name__ in ("ReduceLROnPlateau", "GreedyLR")
 
 
 class _RunSchedule:
