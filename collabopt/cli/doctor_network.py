@@ -5,7 +5,7 @@ import math
 import time
 from collections.abc import Iterator, Mapping, Sequence
 
-from collabopt.cli.findings import Finding
+from collabopt.cli.findings import Finding, Status
 from collabopt.errors import CollaboptError, ConfigError
 from collabopt.net.addresses import Address, contacts_of, widest_first
 from collabopt.net.host import Host
@@ -66,7 +66,7 @@ async def _examine(host: Host, config: PeerConfig, timeout: float) -> list[Findi
         if isinstance(visit, str):
             remedy = next((remedy for sign, remedy in _REMEDIES.items() if sign in visit), _NO_ANSWER)
             # One initial peer that answers is enough to join.
-            status = "warning" if witnesses else "error"
+            status: Status = "warning" if witnesses else "error"
             findings.append(
                 Finding("initial peer", status, f"{name}: {visit}", remedy, {"peer_id": contact.id})
             )

@@ -149,13 +149,13 @@ class WatchedAverager(_StateAverager, _Network):  # type: ignore[misc]
             self.changes += 1
             super()._apply_optimizer_parameters_()
 
-    def load_state_from_peers(self, **options: Any) -> None:
+    def load_state_from_peers(self, timeout: float | None = None) -> None:
         # hivemind takes the donor's rate and then steps our scheduler through the epochs that it missed.
         # One that multiplies, as StepLR does, would so decay twice. It goes on from our own rate instead.
         scheduler, self.scheduler = self.scheduler, None
         rates = [group["lr"] for group in self.optimizer.param_groups] if scheduler else []
         try:
-            super().load_state_from_peers(**options)
+            super().load_state_from_peers(timeout=timeout)
         finally:
             self.scheduler = scheduler
         for group, rate in zip(self.optimizer.param_groups, rates, strict=False):
@@ -195,7 +195,7 @@ class WatchedAverager(_StateAverager, _Network):  # type: ignore[misc]
         return None
 
 
-class _Tracker(hivemind.optim.progress_tracker.ProgressTracker):  # type: ignore[misc,name-defined]
+class _Tracker(hivemind.optim.progress_tracker.ProgressTracker):  # type: ignore[misc]
     def run(self) -> None:
         """hivemind leaves the loop open, and asyncio would complain of each report still on its way."""
         super().run()
@@ -207,7 +207,7 @@ class _Tracker(hivemind.optim.progress_tracker.ProgressTracker):  # type: ignore
         loop.close()
 
 
-class Stock(hivemind.Optimizer):  # type: ignore[misc,name-defined]
+class Stock(hivemind.Optimizer):  # type: ignore[misc]
     def _make_progress_tracker(self, target_batch_size: int, **options: Any) -> Any:
         shared = {"client_mode": self.client_mode, "status_loglevel": self.status_loglevel}
         return _Tracker(self.dht, self.run_id, target_batch_size, start=True, **shared, **options)
