@@ -19,9 +19,10 @@ TIMED = [
     "growth",
     "peers",
     "nodes",
+    "robust",
 ]
 """These need a quiet machine."""
-UNTIMED = ["memory", "compression", "diloco"]
+UNTIMED = ["memory", "compression", "diloco", "attacks"]
 
 
 def load(name):

@@ -16,12 +16,12 @@ class Ours(Trainer):
         self.peer = collabopt.Peer(addresses, host_maddrs=f"/ip4/{self.place.address}/tcp/0", upnp=False)
         return self.peer.addresses
 
-    def join(self, method="CollaborativeOptimizer", **options):
+    def join(self, method="CollaborativeOptimizer", run_id="benchmark", **options):
         self.optimizer = getattr(collabopt, method)(
             self.work.model,
             self.inner,
             peer=self.peer,
-            run_id="benchmark",
+            run_id=run_id,
             batch_size_per_step=self.work.batch_size,
             scheduler=self.work.scheduler,
             **options,

@@ -43,6 +43,7 @@ class CollaborativeOptimizer(SwarmOptimizer):
         max_grad_norm: clip the mean gradient to this norm.
         overlap: run each round behind the next one's batches, which makes gradients one step stale.
         offload_optimizer: keep the optimizer's state, and fp32 master weights, on the CPU.
+        aggregator: mean, or clip or centered_clip, which withstand a minority of bad peers.
         join_only: fail rather than found the run.
     """
 
@@ -93,7 +94,7 @@ def collaborative_engine(
 ) -> Engine:
     tensors = access_to(model, optimizer, scheduler, offload=settings.offload_optimizer)
     inventory = tensors.inventory
-    state = StateAverager(tensors, Buffers(inventory.buffers))
+    state = StateAverager(tensors, Buffers(inventory.buffers, robust=settings.robust))
     place, pace = Place(first_head(state)), Pace(clock)
     method = Accumulation(
         tensors,
@@ -101,6 +102,7 @@ def collaborative_engine(
         place,
         pace,
         codec=settings.codec,
+        aggregator=settings.aggregator,
         target=settings.target_batch_size,
         max_grad_norm=settings.max_grad_norm,
         overlap=settings.overlap,

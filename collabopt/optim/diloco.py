@@ -49,6 +49,7 @@ class DiLoCo(SwarmOptimizer):
         fragment_update_alpha: how much of the local weights is kept when the global ones are merged in.
         min_peers: a round is called when this many peers have reached their sending step.
         scheduler, max_grad_norm: they apply to each local step.
+        aggregator: mean, or clip or centered_clip, which withstand a minority of bad peers.
         join_only: fail rather than found the run.
     """
 
@@ -110,7 +111,9 @@ def diloco_engine(
         Fragment({name: tensors.weights[name] for name in names}, make_outer)
         for names, make_outer in zip(parts, _one_each(outer_optimizer, len(parts)), strict=True)
     ]
-    state = StateAverager(GlobalCopies(tensors, fragments), Buffers(inventory.buffers))
+    state = StateAverager(
+        GlobalCopies(tensors, fragments), Buffers(inventory.buffers, robust=settings.robust)
+    )
     place = Place(first_head(state))
     method = Turns(
         tensors,
@@ -118,6 +121,7 @@ def diloco_engine(
         state,
         place,
         codec=settings.codec,
+        aggregator=settings.aggregator,
         turn=settings.sync_every // len(fragments),
         delay=settings.fragment_sync_delay,
         alpha=settings.fragment_update_alpha,

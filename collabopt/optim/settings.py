@@ -1,5 +1,6 @@
 """The options of the optimizers."""
 
+from difflib import get_close_matches
 from typing import Annotated, Any, Self
 
 import numpy
@@ -9,10 +10,11 @@ from torch import nn
 from collabopt.codecs import Codec, PowerSGD, resolve_codec
 from collabopt.config import Config
 from collabopt.protocol.records import MAX_MEMBERS
+from collabopt.protocol.spec import Aggregator
 
 MAX_RUN_ID = 200
 MAX_FRAGMENTS = 512
-AGGREGATORS = ("mean",)
+AGGREGATORS = ("mean", "clip", "centered_clip")
 
 
 def _whole(value: object) -> object:
@@ -30,7 +32,7 @@ class RunSettings(Config):
     batch_size_per_step: Positive | None
     min_peers: Annotated[Positive, Field(le=MAX_MEMBERS)]
     codec: Codec | PowerSGD
-    aggregator: str
+    aggregator: Aggregator
     max_grad_norm: Annotated[float, Field(gt=0)] | None
     join_only: bool
 
@@ -46,12 +48,28 @@ class RunSettings(Config):
     def _is_a_codec(cls, codec: Any) -> Codec | PowerSGD:
         return resolve_codec(codec)
 
-    @field_validator("aggregator")
+    @field_validator("aggregator", mode="before")
     @classmethod
-    def _is_an_aggregator(cls, name: str) -> str:
+    def _is_an_aggregator(cls, name: object) -> object:
         if name not in AGGREGATORS:
-            raise ValueError(f"There is no aggregator {name!r}. The choices are: {', '.join(AGGREGATORS)}.")
+            nearest = get_close_matches(str(name).lower(), AGGREGATORS, n=1)
+            hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
+            choices = ", ".join(AGGREGATORS)
+            raise ValueError(f"There is no aggregator {name!r}.{hint} The choices are: {choices}.")
         return name
+
+    @model_validator(mode="after")
+    def _codec_can_be_clipped(self) -> Self:
+        if self.robust and isinstance(self.codec, PowerSGD):
+            raise ValueError(
+                f"aggregator={self.aggregator!r} cannot work with the codec powersgd, whose peers' errors "
+                "cancel only in a plain mean. Choose another codec, such as int4 or topk."
+            )
+        return self
+
+    @property
+    def robust(self) -> bool:
+        return self.aggregator != "mean"
 
     def agreed(self, *names: str) -> dict[str, str]:
         """The settings that every peer of a run must share, with those named."""

@@ -20,6 +20,7 @@ from collabopt.protocol.spec import RunSpec, Text
 
 Seconds = Annotated[float, Field(ge=0, le=1e6)]
 Rate = Annotated[float, Field(gt=0, le=1e13)]
+Square = Annotated[float, Field(ge=0, le=1e100)]
 Standing = Literal["holding", "idle", "founding", "joining"]
 Donors = Annotated[tuple[Contact, ...], Field(fail_fast=True, max_length=8)]
 
@@ -127,12 +128,24 @@ class Ready(Record):
     hyperparameters: Hyperparameters
 
 
+class Evidence(Record):
+    """What a robust reducer saw of one contribution. Each is a sum over its chunks, so reports add up."""
+
+    sent: Square
+    """The squared norm."""
+    kept: Square
+    """The same, after clipping."""
+    agreement: Annotated[float, Field(ge=-1e100, le=1e100)]
+    """The inner product with the mean of the others', all clipped."""
+
+
 class Done(Record):
     type: Literal["done"] = "done"
     attempt: Count
     digest: Digest | None
     rates: Annotated[dict[PeerId, Rate], Field(max_length=MAX_MEMBERS)]
     """Bytes a second at which each contributor's opening burst reached this reducer."""
+    evidence: Annotated[dict[PeerId, Evidence], Field(max_length=MAX_MEMBERS)] = Field(default_factory=dict)
 
 
 class Failed(Record):
@@ -220,6 +233,14 @@ class Abort(Record):
     """Your contribution was refused: do not offer it again."""
 
 
+class Excluded(Record):
+    """Your contributions will not be taken for a while. You still receive the results."""
+
+    type: Literal["excluded"] = "excluded"
+    cause: Text
+    seconds: Seconds
+
+
 class Bye(Record):
     type: Literal["bye"] = "bye"
     successor: Contact | None
@@ -234,6 +255,13 @@ class Part(Record):
     type: Literal["part"] = "part"
     plan: Digest
     phase: Count
+
+
+class Magnitude(Record):
+    """In a robust run, before a contributor's chunks: the root mean square of its whole vector."""
+
+    type: Literal["magnitude"] = "magnitude"
+    value: Annotated[float, Field(ge=0, le=1e39)]
 
 
 # State streams
@@ -305,8 +333,10 @@ Message = (
     | Start
     | Commit
     | Abort
+    | Excluded
     | Bye
     | Part
+    | Magnitude
     | Bridge
     | Pin
     | Manifest

@@ -64,7 +64,7 @@ class Seat(Record):
 
     contact: Contact
     samples: Samples
-    """Its weight in the mean. With none, it sends nothing."""
+    """Its weight in the mean, which a robust run may set below its claim. With none, it sends nothing."""
     share: Count
     """How much it reduces, relative to the other seats."""
     listens: bool

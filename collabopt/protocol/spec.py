@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from functools import cached_property
 from itertools import zip_longest
-from typing import Annotated, NamedTuple, Self
+from typing import Annotated, Literal, NamedTuple, Self
 
 import msgpack
 from pydantic import Field, model_validator
@@ -15,13 +15,16 @@ MAX_VALUES = 1 << 36
 MIN_CHUNK, MAX_CHUNK, CHUNKS_WANTED = 1 << 15, 1 << 17, 512
 
 Text = Annotated[str, Field(max_length=1024)]
+Aggregator = Literal["mean", "clip", "centered_clip", "median", "any"]
+"""The last two are for what travels beside clipped values: buffers, and which gradients are present."""
 
 
 class Section(Record):
-    """A flat fp32 vector that travels under one codec."""
+    """A flat fp32 vector that travels under one codec, and is combined by one rule."""
 
     numel: Count
     codec: Text
+    aggregator: Aggregator = "mean"
 
 
 class Chunk(NamedTuple):
@@ -31,6 +34,7 @@ class Chunk(NamedTuple):
     start: int
     stop: int
     codec: str
+    aggregator: Aggregator = "mean"
 
     @property
     def numel(self) -> int:
@@ -49,6 +53,11 @@ class Layout(Record):
     def chunks(self) -> tuple[tuple[Chunk, ...], ...]:
         return tuple(tuple(_cut(sections)) for sections in self.phases)
 
+    @cached_property
+    def robust(self) -> bool:
+        """Whether contributors are taken at less than their word."""
+        return any(section.aggregator != "mean" for sections in self.phases for section in sections)
+
 
 def _cut(sections: Sequence[Section]) -> list[Chunk]:
     chunks = []
@@ -58,7 +67,8 @@ def _cut(sections: Sequence[Section]) -> list[Chunk]:
         smallest = (MIN_CHUNK + 1) // 2 if bulky else MIN_CHUNK
         size = min(max(1 << (section.numel // CHUNKS_WANTED).bit_length(), smallest), MAX_CHUNK)
         for start in range(0, section.numel, size):
-            chunks.append(Chunk(index, start, min(start + size, section.numel), section.codec))
+            stop = min(start + size, section.numel)
+            chunks.append(Chunk(index, start, stop, section.codec, section.aggregator))
     return chunks
 
 

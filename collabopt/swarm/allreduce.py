@@ -4,15 +4,16 @@ import asyncio
 from collections import Counter, deque
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 
 import torch
 
 from collabopt.codecs import codec_named
 from collabopt.codecs.base import Codec, PayloadError
-from collabopt.protocol.messages import Part
+from collabopt.protocol.messages import Magnitude, Part
 from collabopt.protocol.records import Plan, Seat, digest_of
 from collabopt.protocol.spec import Chunk, Layout, divide
+from collabopt.swarm.combiner import Combiner
 from collabopt.swarm.environment import Offload, now
 from collabopt.swarm.history import Result
 from collabopt.swarm.link import Link, LocalLink, Payload, PeerError
@@ -24,6 +25,8 @@ REDUCER_BYTES = 64 << 20
 """What a reducer reads ahead from fast contributors, all told, while it waits for a slow one."""
 MIN_BURST_BYTES = 96 << 10
 """A shorter burst says more about buffers than about the link."""
+CROWD = 16
+"""Robust arithmetic grows with the square of the contributors. For more than these it leaves the loop."""
 
 codec_for = lru_cache(maxsize=32)(codec_named)
 
@@ -53,6 +56,7 @@ class _Phase:
     chunks: Sequence[Chunk]
     results: list[Payload]
     digests: list[bytes]
+    offload: Offload
 
 
 class AllReduce:
@@ -66,8 +70,10 @@ class AllReduce:
         self.result: Result = []
         self.digest: bytes | None = None
         self.rates: dict[str, float] = {}
+        self.combiner = Combiner(plan)
         self._layout, self._seat, self._mesh = layout, seat, mesh
         self._received: Counter[str] = Counter()
+        self._magnitude: Magnitude | None = None
 
     async def run(self, offload: Offload) -> None:
         """Fill in the result, or raise a group that holds a `PeerError`."""
@@ -76,7 +82,9 @@ class AllReduce:
         for number, chunks in enumerate(self._layout.chunks):
             if self.contribution is not None:
                 await self.contribution.begin(self.result, offload)
-            phase = _Phase(number, chunks, [bytearray()] * len(chunks), [b""] * len(chunks))
+                if self._layout.robust:
+                    self._magnitude = Magnitude(value=await self.contribution.magnitude(offload))
+            phase = _Phase(number, chunks, [bytearray()] * len(chunks), [b""] * len(chunks), offload)
             await self._run_phase(phase)
             self.result.append(phase.results)
             digests += phase.digests
@@ -113,6 +121,8 @@ class AllReduce:
         """Keep the window full of our chunks, and take in one result for each."""
         unsent = deque(run)
         window.open()
+        if self._magnitude is not None:
+            link.send(self._magnitude)
         for index in run:
             while self.contribution is not None and unsent and window.has_room:
                 payload = as_bytes(self.contribution.encode(phase.chunks[unsent.popleft()]))
@@ -155,7 +165,11 @@ class AllReduce:
             await all_here.wait()
             for index in run:
                 payloads = [await queues[seat.contact.id].get() for seat in contributors]
-                result = self._mean(phase.chunks[index], contributors, payloads)
+                if (chunk := phase.chunks[index]).aggregator == "mean":
+                    result = self._mean(chunk, contributors, payloads)
+                else:
+                    combine = partial(self._combine, chunk, payloads)
+                    result = await phase.offload(combine) if len(payloads) > CROWD else combine()
                 for link in listeners:
                     link.send(result)
                 await asyncio.sleep(0)
@@ -166,6 +180,10 @@ class AllReduce:
         self, phase: _Phase, run: range, link: Link, queue: asyncio.Queue[Payload], *, measure: bool
     ) -> None:
         """Read one contributor's chunks. Its opening burst waits for nobody, so it shows the link's speed."""
+        if self._layout.robust:
+            magnitude = await link.receive(Magnitude, limit=256, patience=PATIENCE)
+            assert isinstance(magnitude, Magnitude)
+            self.combiner.magnitudes[link.remote] = magnitude.value
         # It may have heard of the plan before we did, and its first bytes have been waiting since.
         started, received = now() - self._mesh.round_trip_to(link.remote) / 2, 0
         for index in run:
@@ -187,3 +205,10 @@ class AllReduce:
         if codec.lossy and self.contribution is not None:
             self.contribution.note_loss(chunk, total, result)
         return as_bytes(result)
+
+    def _combine(self, chunk: Chunk, payloads: Sequence[Payload]) -> memoryview:
+        # What encoding loses is not fed back here: it would swell the reducer's next contribution, which
+        # would then be clipped, and make the following results depend on the shares.
+        codec = codec_for(chunk.codec)
+        values = self.combiner.combine(chunk, codec, [as_tensor(payload) for payload in payloads])
+        return as_bytes(codec.encode_result(values))

@@ -58,6 +58,9 @@ class Contribution(Protocol):
     async def begin(self, earlier: Result, offload: Offload) -> None:
         """Prepare the phase that follows those results."""
 
+    async def magnitude(self, offload: Offload) -> float:
+        """The root mean square of the values, once a phase has begun. Only robust runs ask."""
+
     def encode(self, chunk: Chunk) -> torch.Tensor:
         """One chunk of the current phase, as host bytes that nothing will change."""
 

@@ -19,6 +19,7 @@ from collabopt.swarm.environment import now
 from collabopt.swarm.link import short
 from collabopt.swarm.network import PATIENCE
 from collabopt.swarm.roll import Attendee, Roll, can_vouch
+from collabopt.swarm.scrutiny import Scrutiny
 
 MAX_GRACE = 600.0
 LATE_SECONDS = 10.0
@@ -38,6 +39,9 @@ class _Attempt:
     ready: dict[Attendee, Ready] = field(default_factory=dict)
     done: dict[Attendee, Done] = field(default_factory=dict)
 
+    def claims(self) -> dict[Attendee, int]:
+        return {member: ready.samples for member, ready in self.ready.items() if ready.samples}
+
     def awaited(self) -> list[Attendee]:
         return [member for member in self.members if member not in (self.done if self.plan else self.ready)]
 
@@ -51,6 +55,7 @@ class Rounds:
         self._failures = 0
         self._not_before = 0.0
         self._collecting_since = now()
+        self._scrutiny = Scrutiny()
 
     # Events
 
@@ -125,15 +130,20 @@ class Rounds:
 
     def _collect(self, head: Head, spec: RunSpec) -> None:
         members, min_peers = self._roll.eligible(head, now()), self._roll.min_peers()
-        samples, due = sum(m.samples for m in members), sum(m.due for m in members)
-        if samples >= max(spec.target_samples, 1) and due >= min_peers and now() >= self._not_before:
-            self._call(head, members)
+        counted, quorum = {member: member.samples for member in members}, 0
+        if spec.layout_after(head.epoch).robust:
+            counted, quorum = self._scrutiny.count(members, spec.target_samples, min_peers, now())
+            members = list(counted)
+        samples, due = sum(counted.values()), sum(m.due for m in members)
+        enough = samples >= max(spec.target_samples, 1) and due >= max(min_peers, quorum)
+        if enough and now() >= self._not_before:
+            self._call(head, counted)
             return
         for member in members:
             assert member.progress is not None
             # A member needs the others' count only to know whether its next batch ends the round.
             near = samples + member.progress.batch_samples >= spec.target_samples
-            others = samples - member.samples if near else 0
+            others = samples - counted[member] if near else 0
             told = member.told_tally if member.told_tally and member.told_tally.epoch == head.epoch else None
             if near or told:
                 tally = Tally(epoch=head.epoch, samples=others, due=due - member.due, min_peers=min_peers)
@@ -141,10 +151,11 @@ class Rounds:
                     member.told_tally = tally
                     member.link.send(tally)
 
-    def _call(self, head: Head, members: list[Attendee]) -> None:
+    def _call(self, head: Head, counted: dict[Attendee, int]) -> None:
         self._number += 1
         self._roll.called_at = now()
-        batches = [(m.progress.samples, m.progress.batch_seconds) for m in members if m.progress]
+        members = list(counted)
+        batches = [(samples, m.progress.batch_seconds) for m, samples in counted.items() if m.progress]
         grace = min(planner.grace(batches, now() - self._collecting_since), MAX_GRACE)
         self._attempt = _Attempt(self._number, head, members, deadline=now() + grace + PATIENCE)
         call = Call(attempt=self._number, parent=head.id, grace=grace)
@@ -169,13 +180,17 @@ class Rounds:
             member
             for member in roll.attendees.values()
             if (member in attempt.ready or member.progress is None) and roll.may_reduce(member, at)
+            if not self._scrutiny.excludes(member, at)
         }
         if not reducers and self._me not in roll.attendees:
             self.abort("nobody can reduce")
             return
         reducers = reducers or {roll.attendees[self._me]}
         members = [member for member in roll.attendees.values() if member in listeners or member in reducers]
-        samples = [attempt.ready[member].samples if member in attempt.ready else 0 for member in members]
+        weights = attempt.claims()
+        if spec.layout_after(attempt.parent.epoch).robust:
+            weights = self._scrutiny.weights(weights, at)
+        samples = [weights.get(member, 0) for member in members]
         speeds = self._speeds.estimates([member.id for member in members])
         parties = [
             planner.Party(speed, count > 0, member in listeners, member in reducers)
@@ -231,6 +246,9 @@ class Rounds:
             {m.id: {k: v for k, v in done.rates.items() if k in seated} for m, done in attempt.done.items()}
         )
         self._roll.committed(plan, now())
+        reducers = [m for m, seat in zip(attempt.members, plan.seats, strict=True) if seat.share]
+        if reports := [report for member in reducers if (report := attempt.done[member].evidence)]:
+            self._scrutiny.judge(attempt.claims(), reports, now())
         return True
 
 

@@ -11,6 +11,7 @@ from collabopt.protocol.messages import (
     Call,
     Commit,
     Done,
+    Excluded,
     Failed,
     Level,
     Progress,
@@ -35,6 +36,7 @@ log = logging.getLogger(__name__)
 
 REPORT_SECONDS = 0.002
 """Batches that end closer together than this share one report."""
+_ORDERS = Roster, Sync, Level, Tally, Call, Start, Commit, Abort, Excluded, Bye
 
 
 @dataclass
@@ -77,7 +79,7 @@ class Session:
         try:
             self.report()
             while True:
-                match await self._link.receive(Roster, Sync, Level, Tally, Call, Start, Commit, Abort, Bye):
+                match await self._link.receive(*_ORDERS):
                     case Roster() as roster:
                         on_roster(roster)
                     case Sync() as sync if follower:
@@ -94,6 +96,13 @@ class Session:
                         self._on_commit(commit)
                     case Abort() as abort:
                         self._on_abort(abort)
+                    case Excluded(cause=cause, seconds=seconds):
+                        log.warning(
+                            "This peer is excluded from contributing for %.0f minutes: %r. "
+                            "Check its data, its loss and any loss scaling.",
+                            seconds / 60,
+                            cause,
+                        )
                     case Bye() as bye:
                         return bye
         finally:
@@ -162,7 +171,8 @@ class Session:
             self._drop_attempt()
             self._attempt = _Attempt(plan.attempt, began=now())
         attempt, offer = self._attempt, self._attempt.offer
-        if seat.samples != (offer.samples if offer else 0):
+        layout, offered = spec.layout_after(plan.parent.epoch), offer.samples if offer else 0
+        if seat.samples != offered and not (layout.robust and 0 < seat.samples < offered):
             self._give_up(attempt, None)
             return
         if follower:
@@ -170,9 +180,7 @@ class Session:
             if not start.keep_log:
                 follower.trim_log()
         contribution = offer.contribution(seat.samples / plan.samples) if offer else None
-        attempt.exchange = AllReduce(
-            plan, spec.layout_after(plan.parent.epoch), seat, self._mesh, contribution
-        )
+        attempt.exchange = AllReduce(plan, layout, seat, self._mesh, contribution)
         attempt.traffic = self._mesh.traffic()
         attempt.task = self._tasks.spawn(self._exchange(attempt, attempt.exchange))
         self._right_of_way.round_began()
@@ -189,7 +197,10 @@ class Session:
         attempt.done = True
         if self._follower:
             self._follower.prepared = Prepared(exchange.plan.id, exchange.contribution)
-        self._link.send(Done(attempt=attempt.number, digest=exchange.digest, rates=exchange.rates))
+        evidence = exchange.combiner.evidence()
+        self._link.send(
+            Done(attempt=attempt.number, digest=exchange.digest, rates=exchange.rates, evidence=evidence)
+        )
 
     def _give_up(self, attempt: _Attempt, error: PeerError | None) -> None:
         self._link.send(

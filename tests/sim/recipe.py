@@ -41,6 +41,7 @@ class Model(nn.Module):
 class Recipe:
     target: int = 24
     codec: str = "none"
+    aggregator: str = "mean"
     min_peers: int = 1
     overlap: bool = False
     fragments: int = 0
@@ -59,7 +60,7 @@ class Recipe:
             "batch_size_per_step": None,
             "min_peers": self.min_peers,
             "codec": self.codec,
-            "aggregator": "mean",
+            "aggregator": self.aggregator,
             "max_grad_norm": None,
             "join_only": join_only,
         }

@@ -162,6 +162,8 @@ class Referee:
         node.engine.method.exchanges[0].decode(entry.result, mean)
         velocity = MOMENTUM * velocity + mean.numpy().astype(float)
         self._reference[commit.head.id] = weights - RATE * velocity, velocity
+        if self._recipe.aggregator != "mean":
+            return
         if commit.plan.samples < self._recipe.target:
             self._fail(f"epoch {commit.head.epoch} has fewer samples than the target")
         if self._recipe.codec == "none":

@@ -5,16 +5,21 @@ from collections.abc import Sequence
 import torch
 
 from collabopt.codecs import Codec, PowerSGD
-from collabopt.optim.exchange.base import Exchange
+from collabopt.optim.exchange.base import Exchange, Extras
 from collabopt.optim.exchange.chunked import Chunked
 from collabopt.optim.exchange.low_rank import LowRank
+from collabopt.protocol.spec import Aggregator
 
-__all__ = ["Exchange", "exchange_for"]
+__all__ = ["Exchange", "Extras", "exchange_for"]
 
 
 def exchange_for(
-    codec: Codec | PowerSGD, shapes: Sequence[torch.Size], extras: int, device: torch.device
+    codec: Codec | PowerSGD,
+    aggregator: Aggregator,
+    shapes: Sequence[torch.Size],
+    extras: Extras,
+    device: torch.device,
 ) -> Exchange:
     if isinstance(codec, PowerSGD):
-        return LowRank(codec.rank, shapes, extras, device)
-    return Chunked(codec, sum(shape.numel() for shape in shapes), extras, device)
+        return LowRank(codec.rank, shapes, sum(extras), device)
+    return Chunked(codec, aggregator, sum(shape.numel() for shape in shapes), extras, device)

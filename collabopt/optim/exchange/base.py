@@ -13,14 +13,21 @@ from typing import NamedTuple, Protocol
 import torch
 
 from collabopt.codecs import Float32Trimmed
-from collabopt.protocol.spec import Chunk, Layout, Section
+from collabopt.protocol.spec import Aggregator, Chunk, Layout, Section
 from collabopt.swarm.allreduce import as_tensor, codec_for
 from collabopt.swarm.history import Result
 from collabopt.swarm.link import Payload
 from collabopt.swarm.replica import Contribution
 
 EXTRAS = 1
-"""Their section in the first phase."""
+"""Their first section in the first phase."""
+
+
+class Extras(NamedTuple):
+    """How many values of each kind, in their order."""
+
+    mask: int
+    buffers: int
 
 
 class Vector(NamedTuple):
@@ -54,8 +61,8 @@ class Exchange(Protocol):
         """Fill `out` with the mean, and return the mean of the extras."""
 
 
-def extras_section(numel: int) -> Section:
-    return Section(numel=numel, codec=Float32Trimmed().name)
+def extras_section(numel: int, aggregator: Aggregator = "mean") -> Section:
+    return Section(numel=numel, codec=Float32Trimmed().name, aggregator=aggregator)
 
 
 def decode_section(

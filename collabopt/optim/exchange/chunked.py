@@ -1,29 +1,51 @@
 """One phase, in which each chunk is encoded just before it is sent."""
 
+import math
+from collections.abc import Sequence
+
 import torch
 
 from collabopt.codecs import Codec
-from collabopt.optim.exchange.base import EXTRAS, Source, Vector, decode_section, extras_section, new_vector
+from collabopt.optim.exchange.base import (
+    EXTRAS,
+    Extras,
+    Source,
+    Vector,
+    decode_section,
+    extras_section,
+    new_vector,
+)
 from collabopt.optim.exchange.device import SideLane
-from collabopt.protocol.spec import Chunk, Layout, Section
+from collabopt.protocol.spec import Aggregator, Chunk, Layout, Section
 from collabopt.swarm.allreduce import codec_for
 from collabopt.swarm.environment import Offload
 from collabopt.swarm.history import Result
 from collabopt.swarm.replica import Contribution
 
+_QUICK_VALUES = 1 << 22
+"""A pass over so many does not hold up the event loop."""
+
 
 class Chunked:
-    def __init__(self, codec: Codec, numel: int, extras: int, device: torch.device) -> None:
-        self.layout = Layout(phases=((Section(numel=numel, codec=codec.name), extras_section(extras)),))
+    def __init__(
+        self, codec: Codec, aggregator: Aggregator, numel: int, extras: Extras, device: torch.device
+    ) -> None:
+        if aggregator == "mean":
+            beside = [extras_section(sum(extras))]
+        else:
+            beside = [extras_section(extras.mask, "any"), extras_section(extras.buffers, "median")]
+        vector = Section(numel=numel, codec=codec.name, aggregator=aggregator)
+        self.layout = Layout(phases=((vector, *beside),))
         self.memory: dict[str, torch.Tensor] = {}
         self.device = device
-        self._codec, self._numel, self._extras, self._lane = codec, numel, extras, SideLane(device)
+        self._codec, self._numel, self._lane = codec, numel, SideLane(device)
+        self._extras = [section.numel for section in beside]
 
     def blank_memory(self) -> dict[str, torch.Tensor]:
         return {"residual": new_vector(self._numel, "meta")} if self._codec.lossy else {}
 
     def contribution(self, source: Source, fraction: float) -> Contribution:
-        return _Encoder(self._codec, source, fraction, self.memory.get("residual"), self._lane)
+        return _Encoder(self._codec, source, fraction, self.memory.get("residual"), self._lane, self._extras)
 
     def committed(self, result: Result, contribution: Contribution | None) -> None:
         if isinstance(contribution, _Encoder) and contribution.next_residual is not None:
@@ -32,17 +54,26 @@ class Chunked:
     def decode(self, result: Result, out: torch.Tensor) -> torch.Tensor:
         chunks, payloads = self.layout.chunks[0], result[0]
         decode_section(chunks, payloads, 0, out)
-        return decode_section(chunks, payloads, EXTRAS, new_vector(self._extras))
+        extras = new_vector(sum(self._extras))
+        for section, part in enumerate(extras.split_with_sizes(self._extras), EXTRAS):
+            decode_section(chunks, payloads, section, part)
+        return extras
 
 
 class _Encoder:
     _vector: Vector
 
     def __init__(
-        self, codec: Codec, source: Source, fraction: float, residual: torch.Tensor | None, lane: SideLane
+        self,
+        codec: Codec,
+        source: Source,
+        fraction: float,
+        residual: torch.Tensor | None,
+        lane: SideLane,
+        extras: Sequence[int],
     ) -> None:
         self._codec, self._source, self._fraction = codec, source, fraction
-        self._residual, self._lane = residual, lane
+        self._residual, self._lane, self._extras = residual, lane, extras
         self.next_residual: torch.Tensor | None = None
 
     async def begin(self, earlier: Result, offload: Offload) -> None:
@@ -53,10 +84,22 @@ class _Encoder:
             with self._lane.entered():
                 self.next_residual = torch.empty_like(self._vector.total)
 
+    async def magnitude(self, offload: Offload) -> float:
+        vector = self._vector
+
+        def measure() -> float:
+            with self._lane.entered():
+                norm = float(torch.linalg.vector_norm(vector.total))
+            return norm / vector.divisor / math.sqrt(max(vector.total.numel(), 1))
+
+        value = await offload(measure) if vector.total.numel() > _QUICK_VALUES else measure()
+        return value if math.isfinite(value) else 0.0
+
     def encode(self, chunk: Chunk) -> torch.Tensor:
         vector, place = self._vector, slice(chunk.start, chunk.stop)
-        if chunk.section == EXTRAS:
-            return codec_for(chunk.codec).encode(vector.extras[place])
+        if chunk.section >= EXTRAS:
+            extras = vector.extras.split_with_sizes(self._extras)[chunk.section - EXTRAS]
+            return codec_for(chunk.codec).encode(extras[place])
         with self._lane.entered():
             values = vector.total[place] / vector.divisor
             if self._residual is not None:

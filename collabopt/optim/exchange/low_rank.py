@@ -124,6 +124,9 @@ class _Projector:
         exchange = self._exchange
         return list(zip(views_of(self.remainder, exchange.shapes), exchange.factored, strict=True))
 
+    async def magnitude(self, offload: Offload) -> float:
+        raise AssertionError("the settings refuse a robust aggregator with this codec")
+
     def encode(self, chunk: Chunk) -> torch.Tensor:
         return codec_for(chunk.codec).encode(self._sections[chunk.section][chunk.start : chunk.stop])
 

@@ -14,7 +14,7 @@ from collabopt.codecs import Codec, PowerSGD
 from collabopt.optim.engine.method import Waits
 from collabopt.optim.engine.pace import Pace
 from collabopt.optim.engine.place import Place
-from collabopt.optim.exchange import exchange_for
+from collabopt.optim.exchange import Extras, exchange_for
 from collabopt.optim.gradients import DropCounter, are_finite, clip_factor, norm_of
 from collabopt.optim.methods.saved_buffers import check_buffers, export_buffers, import_buffers
 from collabopt.optim.methods.window import Window
@@ -23,6 +23,7 @@ from collabopt.optim.state.checks import check_keys
 from collabopt.optim.state.tensors import Gradients
 from collabopt.optim.state.tree import Tree
 from collabopt.optim.state_averager import StateAverager
+from collabopt.protocol.spec import Aggregator
 from collabopt.swarm.history import Entry
 from collabopt.swarm.replica import Contribution, Offer
 
@@ -36,6 +37,7 @@ class Accumulation:
         pace: Pace,
         *,
         codec: Codec | PowerSGD,
+        aggregator: Aggregator,
         target: int,
         max_grad_norm: float | None,
         overlap: bool,
@@ -43,7 +45,8 @@ class Accumulation:
         self._model, self._state, self._place, self._pace = model, state, place, pace
         self._target, self._max_grad_norm, self._lag = target, max_grad_norm, int(overlap)
         shapes, device = [parameter.shape for parameter in model.inventory.trained.values()], model.device
-        self.exchanges = [exchange_for(codec, shapes, len(shapes) + state.buffers.numel, device)]
+        extras = Extras(mask=len(shapes), buffers=state.buffers.numel)
+        self.exchanges = [exchange_for(codec, aggregator, shapes, extras, device)]
         self._new_window: Callable[[], Window] = lambda: Window(shapes, device)
         self._front, self._back = self._new_window(), self._new_window()
         """For the next round, and with overlap for the one after."""

@@ -17,7 +17,7 @@ from collabopt.codecs.exact import all_finite
 from collabopt.errors import StateError
 from collabopt.optim.engine.method import Waits
 from collabopt.optim.engine.place import Place
-from collabopt.optim.exchange import exchange_for
+from collabopt.optim.exchange import Extras, exchange_for
 from collabopt.optim.exchange.base import Source, Vector, new_vector
 from collabopt.optim.methods.inner_step import InnerStep
 from collabopt.optim.methods.saved_buffers import check_buffers, export_buffers, import_buffers
@@ -28,6 +28,7 @@ from collabopt.optim.state.global_copies import Fragment
 from collabopt.optim.state.tensors import copy_into
 from collabopt.optim.state.tree import Tree
 from collabopt.optim.state_averager import StateAverager
+from collabopt.protocol.spec import Aggregator
 from collabopt.swarm.history import Entry
 from collabopt.swarm.replica import Contribution, Offer
 
@@ -65,6 +66,7 @@ class Turns:
         place: Place,
         *,
         codec: Codec | PowerSGD,
+        aggregator: Aggregator,
         turn: int,
         delay: int,
         alpha: float,
@@ -75,8 +77,8 @@ class Turns:
         self._inner_step: Callable[[], bool] = (
             InnerStep(model, max_grad_norm) if model.whole else lambda: True
         )
-        cpu = torch.device("cpu")
-        self.exchanges = [exchange_for(codec, f.shapes, state.buffers.numel, cpu) for f in fragments]
+        cpu, extras = torch.device("cpu"), Extras(mask=0, buffers=state.buffers.numel)
+        self.exchanges = [exchange_for(codec, aggregator, f.shapes, extras, cpu) for f in fragments]
         self._bounds = [0, *accumulate(len(fragment.hyperparameters) for fragment in fragments)]
         self._hyperparameters = self._read_hyperparameters()
         self._steps = 0

@@ -2,6 +2,8 @@
 
 Floating-point buffers become the mean of the peers that changed them. Integer ones, which are counters,
 move by the mean change. A buffer that nobody changed keeps its bits and costs no traffic.
+
+A robust run takes the median instead, and a buffer moves only if most contributors changed it.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -25,7 +27,8 @@ def _is_known_equal(live: torch.Tensor, kept: torch.Tensor) -> bool:
 
 
 class Buffers:
-    def __init__(self, homes: Mapping[str, tuple[nn.Module, str]]) -> None:
+    def __init__(self, homes: Mapping[str, tuple[nn.Module, str]], *, robust: bool = False) -> None:
+        self._robust = robust
         # Large buffers are mostly constants. At the end, their zeros are not sent.
         self._homes = dict(sorted(homes.items(), key=lambda item: getattr(*item[1]).numel()))
         self.committed: Values = [buffer.detach().clone() for buffer in self._live()]
@@ -68,15 +71,19 @@ class Buffers:
                 if sent.isfinite().all():
                     flag.fill_(1.0)
                     values.copy_(sent)
+            elif self._robust and new.is_floating_point() and new.numel() < LARGE:
+                # A zero in its place would be a vote, with which a few could drag the median there.
+                values.copy_(new.float().flatten().nan_to_num())
         return vector
 
     def commit(self, mean: torch.Tensor, *, install: bool = True) -> None:
         committed = []
         for (flag, values), old in zip(self._places(mean), self.committed, strict=True):
-            if flag <= 0:
+            weight = (flag >= 1).float() if self._robust else flag
+            if weight <= 0:
                 committed.append(old)
             elif old.is_floating_point():
-                committed.append((values / flag).to(old).nan_to_num_().view(old.shape))
+                committed.append((values / weight).to(old).nan_to_num_().view(old.shape))
             else:
                 committed.append((old.long() + values.round().to(old.device).long().view(old.shape)).to(old))
         self.committed = committed

@@ -1,0 +1,124 @@
+"""Ways to combine one chunk from every contributor, so that a minority cannot choose the result.
+
+Both clipping rules give a weighted sum of the contributions, block by block. Its factors follow from the
+contributions' inner products alone, so the values are read twice however many iterations there are.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy
+import torch
+from numpy.typing import NDArray
+
+from collabopt.codecs.base import BLOCK_ALIGNMENT
+from collabopt.codecs.blocks import ceil_div
+
+Floats = NDArray[numpy.float64]
+
+BLOCK = BLOCK_ALIGNMENT
+NORM_MULTIPLE = 1.5
+RADIUS_MULTIPLE = 1.25
+ITERATIONS = 5
+_FINEST_RADIUS = 3e-3
+"""Of the limit on the norm. A smaller distance is lost in the rounding of fp32 inner products."""
+
+
+class Clipped(NamedTuple):
+    """A chunk's result, and for each contributor three sums that add up across chunks."""
+
+    values: torch.Tensor
+    sent: Floats
+    """The squared norm of what it sent."""
+    kept: Floats
+    """The same, after clipping to the limit on the norm."""
+    agreement: Floats
+    """The inner product of that with the mean of the others', clipped likewise."""
+
+
+def new_rows(count: int, numel: int) -> torch.Tensor:
+    """Room for so many contributions to a chunk, which zeros fill up to whole blocks."""
+    rows = torch.empty(count, ceil_div(numel, BLOCK) * BLOCK, dtype=torch.float32, device="cpu")
+    rows[:, numel:] = 0
+    return rows
+
+
+def lower_median(values: Floats) -> Floats:
+    """Along the last axis, which is kept. Of two, a huge one is never chosen."""
+    middle = (values.shape[-1] - 1) // 2
+    return numpy.sort(values)[..., middle : middle + 1]
+
+
+def clip(rows: torch.Tensor, samples: Sequence[int], levels: Sequence[float], *, centered: bool) -> Clipped:
+    """Combine the contributions in `rows`, from `new_rows`.
+
+    Every median gives each contributor one vote, whatever its samples. `levels` holds the root mean square
+    that each declares for its whole vector. It sets the limit in a block that most have left at zero, such
+    as a rare token's embedding, which would otherwise never be trained.
+    """
+    counts = numpy.array(samples, dtype=numpy.float64)
+    weights = counts / counts.sum()
+    # The noise of a mean falls with the root of its samples, so a small batch may stray further.
+    # A large one is given hardly less room, since what the batches have in common does not fall.
+    leeway = numpy.sqrt(numpy.maximum(lower_median(counts) / counts, 0.5))
+    blocks = rows.view(len(counts), -1, BLOCK).transpose(0, 1)
+    products = _inner_products(blocks)
+    squares = products.diagonal(axis1=1, axis2=2)
+    norms = numpy.sqrt(squares)
+
+    usual = lower_median(norms / leeway)
+    untouched = usual == 0
+    level = lower_median(numpy.array(levels, dtype=numpy.float64) / leeway)
+    limit = NORM_MULTIPLE * numpy.where(untouched, level * BLOCK**0.5, usual)
+    shrink = _shrinking(norms, limit * leeway)
+    within = shrink[:, :, None] * products * shrink[:, None, :]
+    if centered:
+        weights = numpy.where(untouched, weights, _centre(within, weights, leeway, _FINEST_RADIUS * limit))
+
+    values = torch.bmm(torch.from_numpy(weights * shrink).float()[:, None, :], blocks).view(-1)
+    kept = within.diagonal(axis1=1, axis2=2).sum(0)
+    return Clipped(values, squares.sum(0), kept, (within.sum((0, 2)) - kept) / max(len(counts) - 1, 1))
+
+
+def _inner_products(blocks: torch.Tensor) -> Floats:
+    """For each block, of every contribution with every other."""
+    products = torch.bmm(blocks, blocks.transpose(1, 2)).numpy().astype(numpy.float64)
+    for index in numpy.flatnonzero(~numpy.isfinite(products).all(axis=(1, 2))).tolist():
+        wide = blocks[index].double()
+        products[index] = (wide @ wide.T).numpy()
+    return products
+
+
+def _shrinking(lengths: Floats, limits: Floats) -> Floats:
+    """The factors that bring lengths within their limits."""
+    factors: Floats = numpy.divide(limits, lengths, out=numpy.ones(lengths.shape), where=lengths > limits)
+    return factors
+
+
+def _centre(products: Floats, weights: Floats, leeway: Floats, finest: Floats) -> Floats:
+    """The weights of the point from which the clipped differences to all contributions average to zero.
+
+    Reweighting reaches the same point as repeated steps of the mean clipped difference, in fewer iterations.
+    """
+    squares = products.diagonal(axis1=1, axis2=2)
+    centre = numpy.broadcast_to(weights, squares.shape)
+    for _ in range(ITERATIONS):
+        toward = numpy.matmul(products, centre[:, :, None])[:, :, 0]
+        own = (centre * toward).sum(1, keepdims=True)
+        distances = numpy.sqrt(numpy.maximum(squares - 2 * toward + own, 0.0))
+        radius = numpy.maximum(RADIUS_MULTIPLE * lower_median(distances / leeway), finest)
+        pull = weights * _shrinking(distances, radius * leeway)
+        centre = pull / pull.sum(1, keepdims=True)
+    return centre
+
+
+def median(rows: torch.Tensor) -> torch.Tensor:
+    """Of each column. Of two middle values, the one nearer to zero."""
+    ordered = numpy.sort(rows.numpy(), axis=0)
+    low, high = ordered[(len(rows) - 1) // 2], ordered[len(rows) // 2]
+    return torch.from_numpy(numpy.where(abs(high) < abs(low), high, low))
+
+
+def any_positive(rows: torch.Tensor) -> torch.Tensor:
+    """1 in each column where a contributor says so: nobody can cancel another's word."""
+    return (rows > 0).any(0).float()
