@@ -3,7 +3,6 @@
 import asyncio
 from random import Random
 
-import looptime
 import pytest
 
 from collabopt.net.bandwidth import CappedTransport
@@ -11,11 +10,7 @@ from tests.sim.network import Host, Internet
 
 MBIT = 1e6 / 8
 
-
-def on_virtual_time(scenario):
-    with asyncio.Runner(loop_factory=looptime.make_event_loop_class(asyncio.SelectorEventLoop)) as runner:
-        with looptime.enabled():
-            return runner.run(scenario())
+pytestmark = pytest.mark.looptime
 
 
 async def connected(streams, *, up=None, down=None):
@@ -28,37 +23,31 @@ async def connected(streams, *, up=None, down=None):
 
 
 @pytest.mark.parametrize("cap", [{"up": 2}, {"down": 2}])
-def test_streams_share_a_cap_and_none_stands_still(cap):
-    async def scenario():
-        pairs, loop = await connected(4, **cap), asyncio.get_running_loop()
-        payloads = [Random(seed).randbytes(int(5 * MBIT)) for seed in range(4)]
+async def test_streams_share_a_cap_and_none_stands_still(cap):
+    pairs, loop = await connected(4, **cap), asyncio.get_running_loop()
+    payloads = [Random(seed).randbytes(int(5 * MBIT)) for seed in range(4)]
 
-        async def carry(near, far, payload):
-            near.write(payload[:7], b"", memoryview(payload)[7:])
-            return (await asyncio.gather(near.drain(), far.read(len(payload))))[1]
+    async def carry(near, far, payload):
+        near.write(payload[:7], b"", memoryview(payload)[7:])
+        return (await asyncio.gather(near.drain(), far.read(len(payload))))[1]
 
-        began = loop.time()
-        carrying = asyncio.gather(*(carry(*pair, p) for pair, p in zip(pairs, payloads, strict=True)))
-        for _ in range(18):
-            before = [far.bytes_received for _, far in pairs]
-            await asyncio.sleep(0.5)
-            assert all(far.bytes_received > count for (_, far), count in zip(pairs, before, strict=True))
-        assert await carrying == payloads
-        return loop.time() - began
-
-    assert on_virtual_time(scenario) == pytest.approx(4 * 5 / 2, rel=0.02)
+    began = loop.time()
+    carrying = asyncio.gather(*(carry(*pair, p) for pair, p in zip(pairs, payloads, strict=True)))
+    for _ in range(18):
+        before = [far.bytes_received for _, far in pairs]
+        await asyncio.sleep(0.5)
+        assert all(far.bytes_received > count for (_, far), count in zip(pairs, before, strict=True))
+    assert await carrying == payloads
+    assert loop.time() - began == pytest.approx(4 * 5 / 2, rel=0.02)
 
 
-def test_closing_delivers_what_is_queued_and_ends_a_drain():
-    async def scenario():
-        [(near, far)] = await connected(1, up=1)
-        near.write(payload := Random(0).randbytes(100_000))
-        draining = asyncio.create_task(near.drain())
-        await asyncio.sleep(0.1)
-        assert not draining.done()
-        near.close()
-        with pytest.raises(ConnectionError):
-            await draining
-        assert await far.read(len(payload)) == payload
-
-    on_virtual_time(scenario)
+async def test_closing_delivers_what_is_queued_and_ends_a_drain():
+    [(near, far)] = await connected(1, up=1)
+    near.write(payload := Random(0).randbytes(100_000))
+    draining = asyncio.create_task(near.drain())
+    await asyncio.sleep(0.1)
+    assert not draining.done()
+    near.close()
+    with pytest.raises(ConnectionError):
+        await draining
+    assert await far.read(len(payload)) == payload
