@@ -166,8 +166,8 @@ def test_an_owner_that_does_not_train_keeps_dilocos_schedule(terminals, create, 
     assert state["run"]["scheduler"]["last_epoch"] == 3 * 4
 
 
-def test_a_terminal_gets_a_live_panel_with_the_owners_words_as_plain_text(terminals, create):
-    owner = create(ENDLESS.replace("poems", '"[red]poems[/]"'), "--json", "--train")
+def test_a_terminal_gets_a_live_panel_and_its_cursor_back(terminals, create):
+    owner = create(ENDLESS, "--json", "--train")
     screen, line = pty.openpty()
     shown = bytearray()
 
@@ -179,13 +179,13 @@ def test_a_terminal_gets_a_live_panel_with_the_owners_words_as_plain_text(termin
     watching = in_background(watch)
     volunteer = terminals.run("ann", "join", owner.prints()["invite"], stderr=os.ttyname(line), TERM="xterm")
     volunteer.until(
-        lambda: re.search(rb"(?s)run.*\[red\]poems\[/\].*epoch.*loss.*peers\S* +2.*traffic", shown)
+        lambda: re.search(rb"(?s)run.*poems.*epoch.*loss.*peers\S* +2.*traffic", shown)
     )
-    assert volunteer.stop().prints().startswith("Left run '[red]poems[/]' at epoch")
+    assert volunteer.stop().prints().startswith("Left run 'poems' at epoch")
     os.close(line)
     watching.result(60)
     os.close(screen)
-    assert shown.rindex(b"\x1b[?25h") > shown.rindex(b"\x1b[?25l"), "the cursor is given back"
+    assert shown.rindex(b"\x1b[?25h") > shown.rindex(b"\x1b[?25l")
 
 
 def test_bad_input_gets_one_message_with_the_cause(terminals, create):

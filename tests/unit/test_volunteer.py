@@ -5,6 +5,7 @@ import logging
 
 import pytest
 import torch
+from rich.console import Console
 from torch import nn
 
 from collabopt import ConfigError, StateError
@@ -13,6 +14,7 @@ from collabopt.cli.output import _PlainFormatter
 from collabopt.runs import MAX_DOWNLOAD, Job, parse_run_file
 from collabopt.volunteer.checkpoints import Keeper, newest_first
 from collabopt.volunteer.devices import choose_devices, fit_batch
+from collabopt.volunteer.display import Standing
 from collabopt.volunteer.home import Home, Seat
 from collabopt.volunteer.trainer import Assignment, Trainer
 from tests.reference import feed, make_model
@@ -155,3 +157,11 @@ def test_a_peers_words_cannot_steer_the_terminal_or_forge_an_entry():
     words = "\x1b]0;title\x07\x9b2J\u202e\rcafé\n12:00:00 Paste collabopt_token_1_abc"
     shown = _PlainFormatter().format(logging.makeLogRecord({"msg": "Lost %s", "args": (words,)}))
     assert shown == "Lost ?]0;title??2J? café\n  12:00:00 Paste collabopt_token_..."
+
+
+def test_the_panel_shows_a_peers_words_as_plain_text():
+    standing = Standing("[red]poems", 9, trains=True, waiting_for=lambda: "[/bold] :smile: \x1b[2J\nmore")
+    with (console := Console(width=100)).capture() as screen:
+        console.print(standing)
+    assert "[red]poems" in screen.get()
+    assert "waiting for [/bold] :smile: ?[2J more" in screen.get()
