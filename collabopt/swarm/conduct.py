@@ -143,7 +143,7 @@ class Conduct:
 
     def _record(self, name: str) -> _Record:
         """The ones that were judged longest ago make room."""
-        record = self._records[name] = self._records.pop(name, None) or _Record(_Trace())
+        record = self._records[name] = self._records.pop(name, _Record(_Trace()))
         if len(self._records) > MAX_RECORDS:
             del self._records[next(iter(self._records))]
         return record

@@ -100,6 +100,7 @@ class Scrutiny:
 
     def weights(self, offers: Mapping[Attendee, int], at: float) -> dict[Attendee, int]:
         """The samples that a plan grants to those who offer any."""
+        self._vouched_since = None
         excluded = {member: 1 for member in offers if self.excludes(member, at)}
         weights = _capped({member: claim for member, claim in offers.items() if member not in excluded})
         for member, weight in weights.items():

@@ -8,6 +8,7 @@ import pytest
 from collabopt.protocol.framing import parse_message
 from collabopt.protocol.messages import Done, Evidence
 from collabopt.swarm.scrutiny import QUIET_SECONDS
+from tests.sim.owned import OwnedWorld
 from tests.sim.recipe import Recipe
 from tests.sim.test_bad_input import frame, with_nan
 from tests.sim.world import World
@@ -145,3 +146,27 @@ def test_nan_is_still_refused():
         _, bad, _ = world.start(3)
         fault = world.instead_of(bad, "data", lambda stream, parts: with_nan(stream, *parts), times=inf)
         assert all(bad.name not in later.samples for later in commit(world, 3)[1:]) and fault.fired
+
+
+def test_in_an_owned_run_a_trusted_peer_is_not_capped_and_an_exclusion_follows_the_token():
+    with OwnedWorld(recipe=Recipe(aggregator="clip")) as world:
+        owner, token = world.add(batch=400), world.token()
+        honest, bad = [world.add(), world.add()], world.add(token=token)
+        for node in (owner, *honest, bad):
+            set_gradients(node, 1e6 if node is bad else 1)
+        world.until(lambda: world.warned(f"(token {token.id}) for 10 minutes"), within=30)
+        world.kill(bad)
+        disguised = world.add(token=token)
+        set_gradients(disguised, 1)
+        world.until(lambda: disguised.joined, within=20)
+        for later in commit(world, 3):
+            assert later.samples[owner.name] >= 400 and disguised.name not in later.samples
+
+
+def test_a_stranger_that_seems_to_work_and_never_delivers_cannot_stop_the_owner():
+    with OwnedWorld(recipe=Recipe(aggregator="clip")) as world:
+        owner, stranger = world.start(2)
+        stranger.bad_batches = 10**6
+        world.run(1)
+        assert commit(world, 3)[-1].samples.keys() == {owner.name}
+        assert world.longest_pause(0) < QUIET_SECONDS + 5
