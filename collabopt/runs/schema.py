@@ -1,12 +1,12 @@
 """The keys of a run file. docs/run-files.md explains each."""
 
 import re
-from typing import Annotated, Any, Self
+from typing import Annotated, Self
 
-from pydantic import BeforeValidator, Field, field_validator, model_validator
+from pydantic import AfterValidator, Field, field_validator, model_validator
 
 from collabopt.config import Config
-from collabopt.tasks.fields import Natural, Positive, Word, as_word, choice
+from collabopt.tasks.fields import Natural, Positive, Word, choice
 from collabopt.tasks.sources import DataSettings
 
 VERSION = 1
@@ -76,17 +76,13 @@ class Stop(Config):
         return self.epochs is not None and epoch >= self.epochs
 
 
-def _aggregator(value: Any) -> Any:
-    return as_word(value).replace("-", "_") if isinstance(value, str) else value
-
-
 class RunFile(Config):
     """A checked run file. `model` and `data` are of the classes that its task names."""
 
     version: Positive
     name: str
     description: Annotated[str, Field(max_length=1000)] = ""
-    task: Word
+    task: Annotated[Word, AfterValidator(lambda name: name.replace("_", "-"))]
     seed: Natural = 0
     model: Config
     data: DataSettings
@@ -95,7 +91,7 @@ class RunFile(Config):
     schedule: Schedule
     codec: Word | None = None
     """None leaves the choice to the method."""
-    aggregator: Annotated[Word, BeforeValidator(_aggregator)] = "centered_clip"
+    aggregator: Annotated[Word, AfterValidator(lambda name: name.replace("-", "_"))] = "centered_clip"
     stop: Stop
 
     @field_validator("name")

@@ -1,1 +1,8 @@
-"""Things to train: the built-in tasks, their data, and what a task of your own builds on."""
+"""Things to train: the built-in tasks, and what a task of your own builds on. Importing needs no torch."""
+
+from collabopt.config import Config
+from collabopt.tasks.base import Split, Task
+from collabopt.tasks.downloads import Download
+from collabopt.tasks.sources import DataSettings
+
+__all__ = ["Config", "DataSettings", "Download", "Split", "Task"]

@@ -63,7 +63,7 @@ class CausalLanguageModel(Task):
     def _config(self, files: Files) -> Any:
         from collabopt.tasks.pretrained import load_config
 
-        config = load_config(files, self.model.name).get_text_config()
+        config = load_config(files, self.model.name)
         longest = getattr(config, "max_position_embeddings", None)
         if isinstance(longest, int) and 0 < longest < self.data.context:
             raise ConfigError(

@@ -1,6 +1,7 @@
 """Plain text, JSON Lines and Parquet files, as documents."""
 
 import json
+import re
 import reprlib
 from collections.abc import Iterator, Sequence
 from typing import Annotated, Any
@@ -16,6 +17,8 @@ from collabopt.tasks.text import read_text
 
 SUFFIXES = (".txt", ".text", ".md", ".jsonl", ".ndjson", ".json", ".parquet")
 BUILT_IN = "the language reference that ships with Python"
+
+_BEFORE, _BETWEEN = re.compile(r"\s*\[?[\s\]]*"), re.compile(r"[\s,\]]*")
 
 
 class TextSettings(DataSettings):
@@ -53,10 +56,8 @@ def _records(text: str, name: str, column: str) -> Iterator[str]:
     """One object after another: a line each, as usual, or spread over lines, or inside one JSON array."""
     decoder, place, line = json.JSONDecoder(strict=False), 0, 1
     while True:
-        start = place
-        while start < len(text) and (text[start].isspace() or text[start] in "[,]"):
-            start += 1
-        if start == len(text):
+        gap = (_BETWEEN if place else _BEFORE).match(text, place)
+        if (start := gap.end() if gap else place) == len(text):
             return
         line += text.count("\n", place, start)
         origin = f"{name}, line {line}"

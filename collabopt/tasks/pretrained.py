@@ -20,7 +20,7 @@ from collabopt.tasks.base import Files
 from collabopt.tasks.model_files import CONFIG, INDEX, TOKENIZER, harmless, read_json
 
 MAX_LAYERS = 1024
-MAX_POSITIONS = 1 << 24
+MAX_SIZE = 1 << 24
 _PIECE = 1 << 16
 
 
@@ -46,17 +46,17 @@ def _check_plain(settings: dict[str, Any], name: str) -> None:
     """Layers are built one by one before anything can be measured, and a nested model may fetch its own."""
     for key, value in settings.items():
         if isinstance(value, dict):
-            if "model_type" in value and key != "text_config" and "timm" in json.dumps(value):
-                raise ConfigError(f"{name} holds a model of another library, in {key!r}.")
+            if value.get("model_type"):
+                raise ConfigError(f"{name} holds another model, in {key[:64]!r}. Name a text-only model.")
             _check_plain(value, name)
-        elif isinstance(value, int):
+        elif isinstance(value, int) and not re.search("theta|base|limit|seed", key):
             counts = re.search("(^|_)(layers?|blocks|experts)$", key)
-            if value > (MAX_LAYERS if counts else MAX_POSITIONS):
+            if value > (MAX_LAYERS if counts else MAX_SIZE):
                 raise ConfigError(f"The {CONFIG} of {name} sets {key[:64]!r} to {value}, which is too large.")
 
 
 def load_model(files: Files, name: str) -> Any:
-    """In fp32, through a folder that holds the weights and nothing else for transformers to act on."""
+    """In fp32, through a folder that holds only what has been checked, for transformers to act on."""
     config = load_config(files, name)
     weights = {file: path for file, path in files.items() if file.endswith(".safetensors")}
     try:
@@ -64,17 +64,25 @@ def load_model(files: Files, name: str) -> Any:
         with tempfile.TemporaryDirectory(prefix="collabopt-model-") as folder:
             for file, path in weights.items():
                 Path(folder, file).symlink_to(path.absolute())
+            config.to_json_file(Path(folder, CONFIG))
             if INDEX in files:
                 index = {"metadata": {}, "weight_map": read_json(files[INDEX], name)["weight_map"]}
                 Path(folder, INDEX).write_text(json.dumps(index))
             kind: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
-            model = kind.from_pretrained(
-                folder, config=config, dtype=torch.float32, use_safetensors=True, local_files_only=True
+            model, loading = kind.from_pretrained(
+                folder,
+                config=config,
+                dtype=torch.float32,
+                use_safetensors=True,
+                local_files_only=True,
+                output_loading_info=True,
             )
     except ConfigError:
         raise
     except Exception as error:
         raise ConfigError(f"The model {name} cannot be loaded: {error!r}") from error
+    if missing := sorted(loading["missing_keys"]):
+        raise ConfigError(f"The weights of {name} lack {missing[0]}, so it is not a whole language model.")
     model.name_or_path = model.config.name_or_path = name
     return model
 

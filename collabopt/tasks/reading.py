@@ -59,12 +59,12 @@ def parquet_rows(
         with file.path.open("rb") as raw:
             table = pyarrow.parquet.ParquetFile(raw)
             names = [_column(table.schema_arrow.names, column, file.name) for column in columns]
-            groups = map(table.metadata.row_group, range(table.num_row_groups))
-            if (declared := sum(group.total_byte_size for group in groups)) > allowance.left:
-                allowance.spend(declared, file.name)
-            number = 0
-            # Small batches: a dictionary page lets a tiny file repeat one huge value in every row.
-            for batch in table.iter_batches(16, columns=names, use_threads=False):
+            sizes = [table.metadata.row_group(group).total_byte_size for group in range(table.num_row_groups)]
+            if sum(sizes) > allowance.left:
+                allowance.spend(sum(sizes), file.name)
+            # With a dictionary page, every row of a batch can be nearly as large as its whole group.
+            rows, number = min(max(MAX_DATA // max([*sizes, 1]), 1), 256), 0
+            for batch in table.iter_batches(rows, columns=names, use_threads=False):
                 allowance.spend(batch.nbytes + _ROW_COST * len(batch), file.name)
                 for row in zip(*(batch[name].to_pylist() for name in names), strict=True):
                     number += 1
