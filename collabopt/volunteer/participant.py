@@ -69,9 +69,9 @@ class Participant:
         if self._followers is not None:
             self._followers.meet(own)
         log.info(
-            "Uses: %s, up to %d threads, batches of %d, from sample %d of its own stream.",
+            "Uses: %s, %s, batches of %d, from sample %d of its own stream.",
             describe_devices(devices),
-            own.threads * own.ranks,
+            "1 thread" if own.threads * own.ranks == 1 else f"{own.threads * own.ranks} threads",
             trainer.batch_size,
             trainer.position.samples,
         )

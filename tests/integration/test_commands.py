@@ -145,11 +145,14 @@ def test_tokens_admit_until_revoked_and_a_trusted_peer_carries_the_run(terminals
 
     second_way_in = deputy.says(r"owner is away:\s+collabopt join (\w+)")[1]
     left_at = saved_epochs(owner.stop())[-1]
-    newcomer = terminals.run("bob", "join", second_way_in, "--token", bob["token"])
+    newcomer = terminals.run("bob", "join", second_way_in, "--token", bob["token"], "--json")
     newcomer.says(COUNTED)
     assert int(newcomer.says(JOINED)["epoch"]) >= left_at
-    assert create(ENDLESS, "--json").prints()["admission"] == "token", "the flag is remembered"
-    assert saved_epochs(deputy.stop())[-1] > left_at
+    reached = newcomer.stop().prints()["epoch"]
+    owner = create(ENDLESS, "--json", "--checkpoint-every", "0.2s")
+    assert owner.prints()["admission"] == "token", "the flag is remembered"
+    owner.until(lambda: any(epoch >= reached for epoch in saved_epochs(owner)))
+    assert saved_epochs(deputy.stop())[-1] >= reached > left_at
 
     written = [command.stderr for command in terminals.started]
     written += [file.read_text(errors="ignore") for file in tmp_path.glob("*/runs/*/*/*") if file.is_file()]
