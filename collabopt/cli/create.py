@@ -12,7 +12,7 @@ from collabopt.cli import run_options as shared
 from collabopt.cli.bootstrap import DEFAULT_PORT
 from collabopt.cli.options import AsJson
 from collabopt.cli.output import print_result
-from collabopt.cli.signals import ended_at_once, interrupted_once
+from collabopt.cli.signals import ended_at_once, interrupted_firmly
 from collabopt.errors import ConfigError
 from collabopt.net.platforms import require_supported_system
 
@@ -63,7 +63,7 @@ def create(
         raise ConfigError(f"--admission {admission} cannot work: give open or token.")
     if not train and (device or nproc or batch_size):
         raise ConfigError("--device, --nproc and --batch-size apply only to training. Add --train.")
-    with interrupted_once(), suppress(KeyboardInterrupt):
+    with interrupted_firmly(), suppress(KeyboardInterrupt):
         with ended_at_once(status=0):
             from collabopt.runs import parse_run_file, read_run_file
             from collabopt.volunteer.home import Home

@@ -9,7 +9,7 @@ import typer
 from collabopt.cli import run_options as shared
 from collabopt.cli.options import AsJson
 from collabopt.cli.output import print_result
-from collabopt.cli.signals import INTERRUPTED, ended_at_once, interrupted_once
+from collabopt.cli.signals import INTERRUPTED, ended_at_once, interrupted_firmly
 from collabopt.errors import ConfigError
 from collabopt.net.platforms import require_supported_system
 from collabopt.volunteer.text import plain
@@ -51,7 +51,7 @@ def export(
     if os.path.lexists(output) and (not output.is_dir() or any(output.iterdir())):
         raise ConfigError(f"{output} exists already. Choose another name, or move it away.")
     try:
-        with interrupted_once():
+        with interrupted_firmly():
             with ended_at_once(INTERRUPTED):
                 from collabopt.admission import Invite
                 from collabopt.volunteer.home import Home
@@ -59,7 +59,7 @@ def export(
 
                 live = "collabopt_invite_" in source.lower()
                 invite, credentials = (
-                    Invite.parse(source) if live else None,
+                    Invite.parse(source.partition("#")[0]) if live else None,
                     shared.token_of(token, token_file),
                 )
                 home, resources = (

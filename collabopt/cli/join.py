@@ -8,7 +8,7 @@ import typer
 from collabopt.cli import run_options as shared
 from collabopt.cli.options import AsJson
 from collabopt.cli.output import print_result
-from collabopt.cli.signals import ended_at_once, interrupted_once
+from collabopt.cli.signals import ended_at_once, interrupted_firmly
 from collabopt.errors import ConfigError
 from collabopt.net.platforms import require_supported_system
 from collabopt.volunteer.text import plain
@@ -55,12 +55,12 @@ def join(
     files. Started again, this peer keeps its identity and its place in the data.
     """
     require_supported_system()
-    if "collabopt_token_" in (text := " ".join(words)).lower():
+    if "collabopt_token_" in (text := " ".join(words).partition("#")[0]).lower():
         raise ConfigError(
             "A token was given where the invite belongs. "
             f"Write: {shared.TOKEN_VARIABLE}=TOKEN collabopt join INVITE"
         )
-    with interrupted_once():
+    with interrupted_firmly():
         with ended_at_once(status=0):
             from collabopt.admission import Invite
             from collabopt.volunteer.home import Home

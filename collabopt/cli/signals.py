@@ -2,12 +2,15 @@
 
 import os
 import signal
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 INTERRUPTED = 130
 """The exit status after Ctrl-C."""
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+_ECHO_SECONDS = 2.0
+"""A supervisor may signal a process and then its group, and that is still one request."""
 
 
 @contextmanager
@@ -28,6 +31,31 @@ def interrupted_once() -> Iterator[None]:
         if interrupted:
             for number in _STOP_SIGNALS:
                 signal.signal(number, signal.SIG_IGN)
+
+
+@contextmanager
+def interrupted_firmly() -> Iterator[None]:
+    """As `interrupted_once`, but a signal that comes well after the first ends the process at once.
+
+    This is for commands that may save gigabytes as they leave, or be in a library that swallows the first.
+    """
+    first: float | None = None
+
+    def interrupt(*_: object) -> None:
+        nonlocal first
+        if first is None:
+            first = time.monotonic()
+            raise KeyboardInterrupt
+        if time.monotonic() - first > _ECHO_SECONDS:
+            os._exit(INTERRUPTED)
+
+    try:
+        with _handled_by(interrupt):
+            yield
+    finally:
+        if first is not None:  # The interpreter may yet wait for a library's threads.
+            for number in _STOP_SIGNALS:
+                signal.signal(number, interrupt)
 
 
 @contextmanager

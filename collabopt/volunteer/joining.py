@@ -1,5 +1,6 @@
 """A volunteer's part: from an invite to the run's end, through whatever the network does meanwhile."""
 
+import gc
 import logging
 import random
 import time
@@ -9,7 +10,7 @@ from typing import Any
 from collabopt import owned
 from collabopt.admission import Charter, Invite, Token
 from collabopt.errors import ConfigError, MismatchError, NetworkError, RunNotFoundError
-from collabopt.net.addresses import addresses_of, parse_initial_peers
+from collabopt.net.addresses import addresses_of, parse_initial_peers, widest_first
 from collabopt.peer import Peer
 from collabopt.volunteer.checkpoints import Keeper
 from collabopt.volunteer.devices import choose_devices, describe_devices
@@ -70,17 +71,18 @@ class Volunteer:
             except (NetworkError, RunNotFoundError) as error:
                 if self._members is None:
                     raise
-                cause: Exception = error
+                cause = str(error)
             except MismatchError as error:
                 # The owner may have signed a new file. If the same one fails twice, the fault is elsewhere.
                 held = self._charter and (self._charter.run_file, self._charter.admission)
                 if held in (None, mismatched):
                     raise
-                cause, mismatched = error, held
+                cause, mismatched = str(error), held
             pause = FIRST_PAUSE if self.standing.epoch != epoch else min(2 * pause, LONGEST_PAUSE)
             # Spread out, or every volunteer would come back to the owner in the same instant.
             wait = random.uniform(pause / 2, pause)
             log.warning("%s\nTrying again in %.0f s.", cause, wait)
+            gc.collect()  # The last model must leave the device before the next is built.
             until = time.monotonic() + wait
             while time.monotonic() < until:
                 time.sleep(0.2)
@@ -152,7 +154,11 @@ class Volunteer:
     def _note_members(self, participant: Participant) -> None:
         """The roster begins with the coordinator, which is trusted."""
         others = [c for c in participant.opt._membership._member._roster if c.id != self.peer_id]
-        found = [f"{address}/p2p/{c.id}" for c in others for address in addresses_of(c)[:1]]
+        places = [(c.id, address) for c in others for address in widest_first(addresses_of(c))[:1]]
+        local = reach_of(self._invite) == "machine"
+        found = [
+            f"{address}/p2p/{peer_id}" for peer_id, address in places if local or not address.is_loopback
+        ]
         if found:
             self._keep_members(found[:REMEMBERED_MEMBERS])
 

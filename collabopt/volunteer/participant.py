@@ -7,6 +7,7 @@ from contextlib import ExitStack
 from typing import Any, NoReturn
 
 import torch
+import torch._dynamo  # Building an optimizer would import it later, where it could swallow a Ctrl-C.
 
 from collabopt.optim.ddp.optimizer import DDPOptimizer
 from collabopt.optim.diloco import DiLoCo
@@ -108,6 +109,7 @@ class Participant:
                 if keeper is not None:
                     keeper.save_if_due(opt)
         finally:
+            standing.waiting_for = lambda: None
             if keeper is not None:
                 keeper.save(opt)
 

@@ -107,10 +107,11 @@ def test_a_run_outlives_its_owner_being_killed_and_then_everyone_leaving(termina
 
     older, newest = sorted(tmp_path.glob("owner/runs/*/owner/checkpoints/*.safetensors"))
     newest.write_bytes(newest.read_bytes()[:-100])
+    again = terminals.run("ann", "join", invite, "--startup-timeout", 1)
+    again.says("Trying again")
     owner = create(ENDLESS, *flags)
     assert owner.prints()["epoch"] == checkpoint_file.read(older)["epoch"]
     assert f"{newest} is damaged" in owner.stderr
-    again = terminals.run("ann", "join", invite)
     assert int(again.says(JOINED)["epoch"]) == owner.prints()["epoch"]
     assert again.says(JOINED)["peer"] == volunteer.prints()["peer_id"]
 
@@ -149,6 +150,10 @@ def test_tokens_admit_until_revoked_and_a_trusted_peer_carries_the_run(terminals
     newcomer.says(COUNTED)
     assert int(newcomer.says(JOINED)["epoch"]) >= left_at
     reached = newcomer.stop().prints()["epoch"]
+    # The first invite leads only to the owner, but this volunteer now remembers another member.
+    returned = terminals.run("bob", "join", invite, "--token", bob["token"])
+    returned.says(JOINED)
+    returned.stop()
     owner = create(ENDLESS, "--json", "--checkpoint-every", "0.2s")
     assert owner.prints()["admission"] == "token", "the flag is remembered"
     owner.until(lambda: any(epoch >= reached for epoch in saved_epochs(owner)))
@@ -160,10 +165,12 @@ def test_tokens_admit_until_revoked_and_a_trusted_peer_carries_the_run(terminals
     assert not any(key.stat().st_mode & 0o077 for key in tmp_path.rglob("*.key"))
 
 
-def test_an_owner_that_does_not_train_keeps_dilocos_schedule(terminals, create, tmp_path):
+def test_a_node_trains_by_diloco_and_the_owner_keeps_the_schedule_without_training(
+    terminals, create, tmp_path
+):
     method = "method: {name: diloco, sync_every: 4}\nschedule: {name: linear}\nstop: {epochs: 3}\n"
     owner = create(RUN + method, "--json", "--checkpoint-dir", "saved")
-    terminals.run("ann", "join", owner.prints()["invite"]).ends()
+    terminals.run("ann", "join", owner.prints()["invite"], "--nproc", 2).ends()
     owner.says("has finished")
     state = checkpoint_file.read(tmp_path / "saved" / "epoch-00000003.safetensors")
     assert state["run"]["scheduler"]["last_epoch"] == 3 * 4
@@ -181,9 +188,8 @@ def test_a_terminal_gets_a_live_panel_and_its_cursor_back(terminals, create):
 
     watching = in_background(watch)
     volunteer = terminals.run("ann", "join", owner.prints()["invite"], stderr=os.ttyname(line), TERM="xterm")
-    volunteer.until(
-        lambda: re.search(rb"(?s)run.*poems.*epoch.*loss.*peers\S* +2.*traffic", shown)
-    )
+    panel = rb"run +poems\s+epoch +\d+\s+loss +\d\.\d+\s+peers +2\s+own share +[1-9].*\s+traffic +\d"
+    volunteer.until(lambda: re.search(panel, re.sub(rb"\x1b\[[\d;?]*\w", b"", bytes(shown))))
     assert volunteer.stop().prints().startswith("Left run 'poems' at epoch")
     os.close(line)
     watching.result(60)
