@@ -31,6 +31,10 @@ LATE_DONOR_SECONDS = 1.0
 Opener = Callable[[Contact], Awaitable[Link]]
 
 
+class UnusableStateError(PeerError):
+    """A donor's state does not fit this replica. Either of the two may be at fault."""
+
+
 class Download:
     """Chunks are kept by digest, so another try, even at another commit, fetches only what it lacks."""
 
@@ -101,7 +105,7 @@ class Download:
         try:
             size = await self._offload(lambda: self._replica.measure(manifest.header))
         except StateError as error:
-            raise PeerError(
+            raise UnusableStateError(
                 donor.id, f"offered a state that we cannot use: {error}", bad_input=True
             ) from None
         if len(manifest.digests) != -(-size // SNAPSHOT_CHUNK):

@@ -6,12 +6,12 @@ from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 
-from collabopt.errors import NetworkError, RunNotFoundError
+from collabopt.errors import MismatchError, NetworkError, RunNotFoundError
 from collabopt.protocol.contact import Contact
 from collabopt.protocol.messages import Fetch, LogEnd, Logged, Progress, Standing, Sync
 from collabopt.protocol.records import Head, best_history
 from collabopt.swarm.allreduce import receive_chunk
-from collabopt.swarm.download import Download, Opener
+from collabopt.swarm.download import Download, Opener, UnusableStateError
 from collabopt.swarm.environment import Environment, now
 from collabopt.swarm.history import Cost, Entry, History, result_digest
 from collabopt.swarm.link import Link, PeerError
@@ -59,6 +59,7 @@ class Follower:
         self._ahead: dict[bytes, Entry] = {}
         self._download = Download(replica, open_link, env.offload)
         self._downloads = self._tries = 0
+        self._unusable: set[str] = set()
         self._replays: list[int] = []
         """The lengths of those that left us no nearer."""
         self._refreshing = self._founding = False
@@ -152,9 +153,20 @@ class Follower:
                     await self._level()
             except PeerError as error:
                 log.info("Could not catch up from %s", error)
+                self._give_up_if_unfit(error)
                 self.replica.waiting_for(f"a peer to give the run's state ({error})")
                 self._tries += 1
                 await asyncio.sleep(min(0.05 * self._tries, 2 * TICK))
+
+    def _give_up_if_unfit(self, error: PeerError) -> None:
+        """A newcomer that can use no donor's state is itself the odd one, in a way that no setting shows."""
+        if isinstance(error, UnusableStateError) and not self.has_history and self._target is not None:
+            self._unusable.add(error.peer)
+            if self._unusable.issuperset(donor.id for donor in self._target.donors):
+                raise MismatchError(
+                    f"This peer does not match run {self._run_id!r}: every member has {error.cause}.\n"
+                    "Build the run's optimizer and scheduler, or choose another run_id."
+                )
 
     async def _catch_up(self, target: Sync) -> None:
         if target.head is None:

@@ -1,6 +1,7 @@
 """Several real peers in one run."""
 
 import _thread
+import functools
 import itertools
 import logging
 import threading
@@ -221,6 +222,20 @@ def test_a_peer_that_does_not_match_gets_one_error_and_harms_nobody(swarm, width
     assert_identical(stranger, make_model(1, width))
     feed(member.model, member, 0, 8)
     assert member.local_epoch == 1
+
+
+def test_a_schedule_of_another_form_is_refused_and_one_written_otherwise_is_not(swarm):
+    def join(*factors):
+        def chained(inner):
+            return lr_scheduler.ChainedScheduler([lr_scheduler.LambdaLR(inner, f) for f in factors])
+
+        return swarm.join(make_model(len(factors)), target_batch_size=8, scheduler=chained)
+
+    donor = join(lambda epoch: 0.9**epoch)
+    feed(donor.model, donor, 0, 8)
+    assert join(functools.partial(pow, 0.9)).local_epoch == 1
+    with pytest.raises(MismatchError, match=r"every member has offered .* its scheduler's _schedulers"):
+        join(lambda epoch: 1, lambda epoch: 1)
 
 
 def test_a_typo_in_run_id_is_pointed_out(swarm, caplog):

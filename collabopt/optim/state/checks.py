@@ -39,7 +39,8 @@ def is_number(value: object) -> bool:
 
 def conforms(theirs: Tree, ours: Tree) -> bool:
     """Whether code that works with our value could work with theirs."""
-    if ours is None:
+    # LambdaLR saves None for a function, and an empty dict for a partial of the same function.
+    if ours is None or (theirs is None and type(ours) is dict and not ours):
         return True
     if is_number(ours):
         return is_number(theirs)
