@@ -142,6 +142,21 @@ class Membership:
 
     def drive(self, work: Waits) -> None:
         """Run the work, blocking where it waits, and say what a long wait is for."""
+        try:
+            self._drive(work)
+        except KeyboardInterrupt:
+            # It can come between taking a condition's lock and the block that would have freed it.
+            with suppress(RuntimeError):
+                while True:
+                    self._engine.place.lock.release()
+            raise
+        except RuntimeError as error:
+            # Or where a wait has let go of the lock, which that block then fails to free.
+            if isinstance(error.__context__, KeyboardInterrupt):
+                raise KeyboardInterrupt from None
+            raise
+
+    def _drive(self, work: Waits) -> None:
         lock = self._engine.place.lock
         reason, next_word = None, 0.0
         with closing(work), without_autocast(), self._progress:

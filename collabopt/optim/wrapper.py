@@ -122,6 +122,7 @@ def _complete_step(plain: Method) -> Method:
             raise ConfigError("A closure cannot go through GradScaler. Call it, and then scaler.step(opt).")
         # A scheduler on the wrapped optimizer would otherwise warn of being stepped before it.
         self._optimizer._opt_called = True
+        grad_mode = torch.is_grad_enabled()
         try:
             with nullcontext() if overflow is None else unscaled(self.param_groups, scale, overflow):
                 loss = (hooked if _is_outermost(step, self, "step") else plain)(self, *args, **kwargs)
@@ -129,6 +130,7 @@ def _complete_step(plain: Method) -> Method:
             # The loop's own zero_grad is skipped, so a restarted loop would count this batch again.
             self.zero_grad()
             self._interrupted = True
+            torch.set_grad_enabled(grad_mode)  # it may have come while a `no_grad` was ending
             raise
         self._interrupted = False
         return loss
