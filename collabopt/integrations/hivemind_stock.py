@@ -13,6 +13,7 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures.thread import _threads_queues
 from contextlib import contextmanager, suppress
 from multiprocessing.context import ForkProcess
 from typing import Any
@@ -140,9 +141,22 @@ class WatchedAverager(_StateAverager, _Network):  # type: ignore[misc]
             self.changes += 1
         return super().step(**options)
 
+    def close(self) -> None:
+        """Whatever is still running in the background changes nothing any more, and is not waited for."""
+        self.closed, self.scheduler = True, None
+        if self.offload_optimizer:
+            self.optimizer.step = lambda: None
+        self.step_executor.shutdown(wait=False, cancel_futures=True)
+        for thread in self.step_executor._threads:
+            # It may be waiting for a process that has gone, and Python would join it at exit.
+            _threads_queues.pop(thread, None)  # type: ignore[attr-defined]
+        self.finished_optimizer_step.set()
+        self.finished_averaging_round.set()
+
     def _apply_averaging_results_(self) -> None:
-        self.changes += 1
-        super()._apply_averaging_results_()
+        if not self.closed:
+            self.changes += 1
+            super()._apply_averaging_results_()
 
     def _apply_optimizer_parameters_(self) -> None:
         if not self.closed:
@@ -219,6 +233,8 @@ class Stock(hivemind.Optimizer):  # type: ignore[misc]
         return averager
 
     def _load_averaged_gradients_into_optimizer_(self) -> None:
+        if self.state_averager.closed:
+            return
         if not self.offload_optimizer:  # it writes into `.grad`, and the caller's own are to stay as they are
             for parameter in self.state_averager.main_parameters:
                 parameter.grad = torch.empty_like(parameter)
@@ -256,10 +272,9 @@ class Stock(hivemind.Optimizer):  # type: ignore[misc]
     def leave(self) -> None:
         """Unlike `shutdown`, it waits for no round. It copes with a constructor that failed half-way."""
         if averager := vars(self).get("state_averager"):
-            averager.closed = True
+            averager.close()
             for control in filter(None, [self.scheduled_grads, *averager.rounds]):
                 control.cancel()
-            averager.step_executor.shutdown(wait=False)
         if tracker := vars(self).get("tracker"):
             with suppress(OSError):
                 tracker.shutdown(_GOODBYE_SECONDS)

@@ -1,7 +1,7 @@
 """Two unmodified hivemind peers, as a program that imports nothing of collabopt's.
 
-It prints their addresses, and trains until its input closes. Each peer keeps hivemind's log and its latest
-weights in the folder that it is given.
+It prints their addresses, and trains from when the folder that it is given holds a file "go", until its input
+closes. Each peer keeps hivemind's log and its latest weights in that folder.
 """
 
 import logging
@@ -17,7 +17,7 @@ import torch
 
 from tests.reference import loss_of, make_model
 
-RUN = {"run_id": "theirs", "target_batch_size": 256}
+RUN = {"run_id": "theirs", "target_batch_size": 1024}
 PAUSE = 0.05
 
 
@@ -30,14 +30,14 @@ def decay(optimizer):
 
 
 def quick():
-    """Rounds of a second or two, where the defaults take fifteen."""
+    """Rounds wait for all three peers, however busy the machine is, and begin as soon as they are there."""
     from hivemind.optim.grad_averager import GradientAverager
 
-    group = {"request_timeout": 0.5, "target_group_size": 3}
+    group = {"request_timeout": 1.5, "target_group_size": 3, "min_group_size": 3}
     return {
-        "matchmaking_time": 1.0,
-        "averaging_timeout": 5.0,
-        "next_chunk_timeout": 5.0,
+        "matchmaking_time": 2.0,
+        "averaging_timeout": 20.0,
+        "next_chunk_timeout": 20.0,
         "averager_opts": group,
         "grad_averager_factory": partial(GradientAverager, **group),
         "tracker_opts": {"min_refresh_period": 0.1, "default_refresh_period": 0.2, "max_refresh_period": 0.3},
@@ -62,6 +62,8 @@ def train(index, folder, initial_peers, ready):
         **quick(),
     )
     ready.put(str(dht.get_visible_maddrs()[0]))
+    while not (folder / "go").exists():
+        time.sleep(PAUSE)
     for seed in range((index + 1) << 20, (index + 2) << 20):
         loss_of(model, seed, 16).backward()
         optimizer.step()

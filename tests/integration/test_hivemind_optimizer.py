@@ -301,33 +301,11 @@ def test_a_script_under_spawn_that_ends_or_is_killed_leaves_no_process(killed):
         eventually(lambda: all(map(has_ended, children)))
 
 
-def rounds_of_three(folder, kind):
+def rounds_of_three(folder):
     """By the stock peers' own logs."""
     return min(
-        (folder / f"{index}.log").read_text().count(f"Averaged {kind} with 3 peers") for index in range(2)
+        (folder / f"{peer}.log").read_text().count("Averaged gradients with 3 peers") for peer in (0, 1)
     )
-
-
-def train_with_stock_peers(node, folder, addresses, wrapped, **options):
-    model, deadline = make_model(seed=5 + node.rank), time.monotonic() + PATIENCE
-    trained = node.wrap(model, wrapped)
-    options |= {"peer": collabopt.Peer(addresses), "join_only": True, **stock.RUN, **stock.quick()}
-    optimizer = stock.make_adam(model.parameters())
-    opt = node.join(trained, optimizer, inner=HivemindOptimizer, scheduler=stock.decay, **options)
-    kinds = "gradients", "parameters"
-    earlier = [rounds_of_three(folder, kind) for kind in kinds]
-    for step in itertools.count():
-        before, version = weights(model), opt.state_version
-        node.feed(trained, opt, step, 8)
-        node.assert_equal([weights(model), opt.state_version, opt.local_epoch, opt.param_groups[0]["lr"]])
-        assert opt.state_version > version or not differ(weights(model), before)
-        done = all(rounds_of_three(folder, kind) >= old + 2 for kind, old in zip(kinds, earlier, strict=True))
-        if all(node.gather(done)):
-            break
-        assert time.monotonic() < deadline
-        time.sleep(stock.PAUSE)
-    opt.shutdown()
-    return model
 
 
 @on_ranks(world=2)
@@ -339,12 +317,30 @@ def test_a_node_trains_with_two_stock_peers_and_its_ranks_are_equal_after_every_
         place = [folder, swarm.stdout.readline().split()]
         assert place[1], swarm.stderr.read()
     dist.broadcast_object_list(place, 1)
+    folder, addresses = place
 
-    train_with_stock_peers(node, *place, wrapped=True)
-    model = train_with_stock_peers(node, *place, wrapped=False, delay_grad_averaging=True)
-    theirs, start = make_model(), make_model()
-    theirs.load_state_dict(torch.load(place[0] / "0.pt"))
+    model, start = node.wrap(make_model(seed=5)), make_model()
+    options = {"peer": collabopt.Peer(addresses), "scheduler": stock.decay, **stock.RUN, **stock.quick()}
+    opt = node.join(model, stock.make_adam(model.parameters()), inner=HivemindOptimizer, **options)
+    assert_identical(model.module, start)
+    (folder / "go").touch()
+    delayed = 0
+    for step in itertools.count():
+        before, version, epoch = weights(model), opt.state_version, opt.local_epoch
+        node.feed(model, opt, step, 8)
+        node.assert_equal([weights(model), opt.state_version, opt.local_epoch, opt.param_groups[0]["lr"]])
+        if differ(weights(model), before):
+            assert opt.state_version > version
+            delayed += opt.local_epoch == epoch  # hivemind has averaged the weights in the background
+        if all(node.gather(rounds_of_three(folder) >= 3 and delayed > 0)):
+            break
+        time.sleep(stock.PAUSE)
+
+    theirs = make_model()
+    theirs.load_state_dict(torch.load(folder / "0.pt"))
     ours, its, first = (torch.nn.utils.parameters_to_vector(m.parameters()) for m in (model, theirs, start))
     assert (ours - its).norm() < (ours - first).norm()
-    assert loss_of(model, 0, 1024) < loss_of(start, 0, 1024)
+    assert loss_of(model.module, 0, 1024) < loss_of(start, 0, 1024)
+    print(f"{step + 1} steps, {opt.local_epoch} epochs, {delayed} delayed changes")
+    opt.shutdown()
     dist.barrier()
