@@ -117,7 +117,7 @@ def test_a_repeat_offender_is_excluded_and_the_cause_logged(swarm, caplog):
 
     ends = []
     together(train, peers)
-    assert f"Excluding {bad.peer_id} for 10 minutes" in caplog.text and "the usual size" in caplog.text
+    assert f"Excluding {bad.peer_id[-8:]} for 10 minutes" in caplog.text and "the usual size" in caplog.text
     assert peers[0].last_round.samples.keys() == {peer.peer_id for peer in peers[:3]}
     assert loss_of(models[0], 0, 512) < 0.8 * start
 

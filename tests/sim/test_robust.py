@@ -1,5 +1,6 @@
 """Robust runs under the real protocol. The referee checks throughout that replicas are identical."""
 
+from dataclasses import replace
 from math import inf
 
 import numpy
@@ -8,6 +9,7 @@ import pytest
 from collabopt.protocol.framing import parse_message
 from collabopt.protocol.messages import Done, Evidence
 from collabopt.swarm.scrutiny import QUIET_SECONDS
+from tests.sim import seeds
 from tests.sim.owned import OwnedWorld
 from tests.sim.recipe import Recipe
 from tests.sim.test_bad_input import frame, with_nan
@@ -170,3 +172,12 @@ def test_a_stranger_that_seems_to_work_and_never_delivers_cannot_stop_the_owner(
         world.run(1)
         assert commit(world, 3)[-1].samples.keys() == {owner.name}
         assert world.longest_pause(0) < QUIET_SECONDS + 5
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_storm_of_faults_stops_no_robust_run_and_excludes_nobody(seed, monkeypatch):
+    draw = seeds.draw_recipe
+    monkeypatch.setattr(
+        seeds, "draw_recipe", lambda random: replace(draw(random), aggregator="centered_clip", codec="none")
+    )
+    assert not seeds.simulate(seed).world.warned("xclud")
