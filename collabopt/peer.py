@@ -159,7 +159,8 @@ class Peer:
         options: dict[str, Any],
     ) -> Self:
         invite = invite if isinstance(invite, Invite) else Invite.parse(invite)
-        token = token if token is None or isinstance(token, Token) else Token.parse(token)
+        if token is not None and not isinstance(token, Token):
+            token = Token.parse(token) if token != "" else None  # as an unset variable gives
         further = parse_initial_peers(options.pop("initial_peers", ()))
         peer = cls(list(dict.fromkeys([*invite.addresses, *map(str, further)])), **options)
         if revocations_path is None and token is not None and token.role == "trusted":

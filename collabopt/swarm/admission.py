@@ -1,7 +1,7 @@
 """The check of credentials that opens every stream of an owned run, in both directions.
 
-Each side sends a `Hello` at once, and a `Verdict` on the other's. So the opener waits no longer than for
-the preamble alone, and the newer list of revocations crosses wherever two peers meet.
+Each side sends a `Hello` at once, and a `Verdict` on the other's. That takes one round trip, and the
+newer list of revocations crosses wherever two peers meet.
 """
 
 import asyncio

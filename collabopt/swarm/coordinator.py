@@ -8,7 +8,6 @@ import asyncio
 import logging
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from typing import TypeVar
 
 from collabopt.protocol.contact import Contact
 from collabopt.protocol.messages import Bye, Done, Failed, Join, Level, Progress, Ready, Refusal, Roster, Sync
@@ -17,6 +16,7 @@ from collabopt.protocol.spec import RunSpec
 from collabopt.swarm.allreduce import codec_for
 from collabopt.swarm.donor import drain
 from collabopt.swarm.environment import now
+from collabopt.swarm.hearsay import credible
 from collabopt.swarm.link import Link, PeerError
 from collabopt.swarm.network import SILENCE, TICK, Network
 from collabopt.swarm.roll import Attendee, Roll
@@ -25,14 +25,10 @@ from collabopt.swarm.tasks import Signal, Tasks
 
 log = logging.getLogger(__name__)
 
-R = TypeVar("R", bound=Record)
-
 MAX_REPORT_BYTES = 512 << 10
 DONORS = 4
 TRUSTED_SEATS = 64
 """Contributors cannot take the last so many."""
-LONGEST_CLAIMED_BATCH = 20.0
-"""Seconds. The grace of a call follows the batch times, and a contributor's is only its word."""
 OUTBOUND_WAIT = 3 * TICK
 """How long a new coordinator waits for a survivor that it cannot ask whether it is alive."""
 REDIAL_SECONDS, LONGEST_REDIAL_SECONDS = 2.0, 300.0
@@ -88,7 +84,7 @@ class Coordinator:
         if refusal := await self._vet(link, join):
             link.send(refusal)
             return
-        member = Attendee(link, join, None if join.progress is None else _credible(join.progress, link))
+        member = Attendee(link, join, None if join.progress is None else credible(join.progress, link))
         self._admit(member)
         dialling = self._tasks.spawn(self._try_dialling(member))
         try:
@@ -221,7 +217,7 @@ class Coordinator:
             member.link.send(make(spec=self.spec) if member.progress is None else roster)
 
     def _handle(self, member: Attendee, message: Record) -> None:
-        match message := _credible(message, member.link):
+        match message := credible(message, member.link):
             case Progress() if member.progress is not None and message.commits_seen == member.commits_sent:
                 if message.head != member.progress.head or message.standing != member.progress.standing:
                     member.told_head = "nothing"
@@ -324,23 +320,3 @@ class Coordinator:
     async def seen_off(self, at_most: float) -> None:
         """Wait until the members hang up, which shows that our last commit has reached them."""
         await self._changed.until(lambda: self._roll.attendees.keys() <= {self._network.me}, at_most)
-
-
-def _credible(report: R, link: Link) -> R:
-    """A contributor's report, without the parts that would steer others."""
-    if link.trusted:
-        return report
-    match report:
-        case Progress(batch_seconds=seconds) if seconds > LONGEST_CLAIMED_BATCH:
-            return _with(report, batch_seconds=LONGEST_CLAIMED_BATCH)
-        case Ready():
-            return _with(report, hyperparameters=())
-        case Done():
-            return _with(report, rates={})
-        case Failed():
-            return _with(report, culprit=None, bad_input=False, cause="it could not finish its part")
-    return report
-
-
-def _with(report: R, **fields: object) -> R:
-    return report.model_copy(update=fields)

@@ -155,8 +155,8 @@ class Mesh:
 
         # A later phase begins only when the member has the whole of the one before.
         # In an owned run we must give up before those who wait for us do, or they would take the blame.
-        later = 1.5 if self._network.env.gate else 10
-        await door.changed.until(offered, at_most=PATIENCE * (later if phase else 1))
+        first, later = (0.75, 1.5) if self._network.env.gate else (1, 10)
+        await door.changed.until(offered, at_most=PATIENCE * (later if phase else first))
         if (link := offered()) is None:
             raise PeerError(peer, "never began its part")
         return link

@@ -147,6 +147,8 @@ class OwnedStorm(Storm):
 def simulate_owned(seed, *, verbose=False):
     random = Random(f"setting {seed}")
     recipe, limits = replace(draw_recipe(random), most_peers=10), draw_limits(random)
+    if recipe.codec in ("none", "int8"):
+        recipe = replace(recipe, aggregator=random.choice(["mean", "clip", "centered_clip"]))
     with OwnedWorld(seed, recipe, verbose=verbose, **limits) as world:
         storm = OwnedStorm(world)
         storm.run()

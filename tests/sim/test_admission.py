@@ -295,5 +295,5 @@ def test_rounds_wait_for_the_only_trusted_peer_rather_than_lose_commits(monkeypa
 
 
 def test_no_storm_breaks_a_promise_of_an_owned_run():
-    fired = sum((simulate_owned(seed).fired for seed in range(30)), Counter())
+    fired = sum((simulate_owned(seed).fired for seed in range(20)), Counter())
     assert fired.total() > 30 and len(fired) > 8

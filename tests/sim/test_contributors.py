@@ -243,6 +243,14 @@ def test_a_contributor_that_holds_up_attempts_does_so_twice_and_then_sits_out_fo
         assert world.commits[-1].samples.keys() == {owner.name, member.name}
 
 
+def test_a_false_claim_of_samples_does_not_stall_a_robust_run_either():
+    with OwnedWorld(recipe=Recipe(aggregator="centered_clip")) as world:
+        owner, member, liar = three(world)
+        began, fault = world.now, claims_samples_that_it_never_gives(world, liar)
+        world.goes_on(owner, member, rounds=10, within=30)
+        assert fault.fired and world.longest_pause(began) < 4
+
+
 def test_a_contributor_that_withholds_a_second_phase_takes_the_blame_itself():
     with OwnedWorld(recipe=Recipe(codec="powersgd:rank=1")) as world:
         _, _, liar = three(world, batch_seconds=3)

@@ -165,6 +165,10 @@ def test_an_invited_peer_can_be_handed_to_a_spawned_rank():
     assert peer.run_id == INVITE.run.name and peer._gate.token == TOKEN and Peer().run_id is None
 
 
+def test_an_empty_variable_is_no_token():
+    assert Peer.from_invite(str(INVITE), token="")._gate.token is None
+
+
 def test_a_key_file_is_private_kept_and_refused_once_others_can_read_it(tmp_path):
     path = tmp_path / "keys" / "owner.key"
     key = OwnerKey.load_or_create(path)
