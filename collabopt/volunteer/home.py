@@ -112,8 +112,8 @@ class Home:
         with self._taken(run, OWNER) as seat:
             if seat is None:
                 raise ConfigError(
-                    f"Run {run.name!r} is being served from {self.path} already. Stop that `collabopt create`, "
-                    "or give this run another name."
+                    f"Run {run.name!r} is being served from {self.path} already. "
+                    "Stop that `collabopt create`, or give this run another name."
                 )
             yield seat
 
