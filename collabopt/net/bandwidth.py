@@ -63,7 +63,7 @@ class CappedStream:
         if self._up is None:
             self._stream.write(*parts)
         elif not self._closed:
-            self._queue.extend(view.cast("B") for view in map(memoryview, parts) if view.nbytes)
+            self._queue.extend(view.cast("B") for part in parts if (view := memoryview(part)).nbytes)
             if not self._resting:
                 self._send(self._up)
 
