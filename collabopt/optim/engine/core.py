@@ -129,6 +129,13 @@ class Engine:
 
     def apply_due(self, *, everything: bool) -> bool:
         """Bring the weights forward. True if they moved."""
+        try:
+            return self._apply_due(everything)
+        except KeyboardInterrupt:
+            self.place.torn = True  # commits may have left the queue, and not reached the weights
+            raise
+
+    def _apply_due(self, everything: bool) -> bool:
         place, state = self.place, self.state
         with state.lock:
             with place.lock:

@@ -5,8 +5,7 @@ commit R - 2: sealing round R opens the window of R + 1, and only then is commit
 """
 
 import math
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 
 import torch
 
@@ -63,6 +62,13 @@ class Accumulation:
     # On the training thread
 
     def take_batch(self, samples: int) -> Waits:
+        try:
+            yield from self._take_batch(samples)
+        except BaseException:
+            self._spoil_half_sums()
+            raise
+
+    def _take_batch(self, samples: int) -> Waits:
         place, buffers = self._place, self._state.buffers
         gradients = () if self.fetch else self._model.gather()
         if not are_finite(gradients):
@@ -87,8 +93,8 @@ class Accumulation:
             if place.error is not None:
                 return
         buffers.kept = kept
-        with self._adding(window):
-            window.add(self.fetch() if self.fetch else gradients, samples, first=first)
+        window.add(self.fetch() if self.fetch else gradients, samples, first=first)
+        window.settled.set()
         self._pace.counted()
 
     def _hyperparameters(self) -> tuple[tuple[float, ...], tuple[float, ...]]:
@@ -101,28 +107,28 @@ class Accumulation:
                 self._peeked = self._state.version, model.schedule.peek(model.hyperparameters)
         return current, self._peeked[1]
 
-    @contextmanager
-    def _adding(self, window: Window) -> Iterator[None]:
-        try:
-            yield
-        except BaseException:
-            # Half a sum must never be averaged. Reducers refuse this one, if it has been sealed already.
-            window.total.fill_(float("nan"))
-            with self._place.lock:
-                window.samples = 0
-            raise
-        finally:
-            window.settled.set()
+    def _spoil_half_sums(self) -> None:
+        """Half a sum must never be averaged. Reducers refuse this one, if it has been sealed already."""
+        with self._place.lock:
+            for window in (self._front, self._back):
+                if not window.settled.is_set():
+                    window.total.fill_(float("nan"))
+                    window.samples = 0
+                    window.settled.set()
 
     def tidy(self) -> None:
         """After a failed attempt, what was gathered behind it joins the round that is tried again."""
-        with self._place.lock:
-            if not self.untidy():
-                return
-            front, back = self._front, self._back
-            first = front.count_window(back)
-        with self._adding(front):
+        try:
+            with self._place.lock:
+                if not self.untidy():
+                    return
+                front, back = self._front, self._back
+                first = front.count_window(back)
             front.add_window(back, first=first)
+            front.settled.set()
+        except BaseException:
+            self._spoil_half_sums()
+            raise
 
     def apply(self, entry: Entry, *, again: bool) -> None:
         with self._place.lock:

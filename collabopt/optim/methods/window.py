@@ -17,6 +17,31 @@ from collabopt.optim.state.tensors import Gradients
 from collabopt.optim.state.tree import Tree
 
 
+class Latch:
+    """An event that is set at first. Ctrl-C inside `threading.Event` can leave that locked for good."""
+
+    def __init__(self) -> None:
+        self._held: threading.Lock | None = None
+
+    def is_set(self) -> bool:
+        return self._held is None
+
+    def clear(self) -> None:
+        if self._held is None:
+            (lock := threading.Lock()).acquire()
+            self._held = lock
+
+    def set(self) -> None:
+        held, self._held = self._held, None
+        if held is not None:
+            held.release()
+
+    def wait(self) -> None:
+        if (held := self._held) is not None:
+            with held:
+                pass
+
+
 class Window:
     """A sum in fp32, in units of the first batch's size, so that equal batches add with no rounding.
 
@@ -27,8 +52,7 @@ class Window:
     def __init__(self, shapes: Sequence[torch.Size], device: torch.device) -> None:
         self.samples = 0
         self.hyperparameters: tuple[float, ...] = ()
-        self.settled = threading.Event()
-        self.settled.set()
+        self.settled = Latch()
         self._shapes, self._device = shapes, device
         self._unit = 1
         self._present = [False] * len(shapes)
@@ -48,12 +72,12 @@ class Window:
 
     def count(self, samples: int, before: Values, after: Values) -> bool:
         """Under the lock, and `add` must follow. True if the window was empty."""
+        self.settled.clear()
         empty = not self.samples
         if empty:
             self._unit, self._buffers_before = samples, before
         self.samples += samples
         self._buffers = after
-        self.settled.clear()
         return empty
 
     def add(self, gradients: Gradients, samples: float, *, first: bool) -> None:
