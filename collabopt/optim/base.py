@@ -18,6 +18,7 @@ from collabopt.optim.misuse import Watch, check_steps_alone
 from collabopt.optim.precision import without_autocast
 from collabopt.optim.report import RoundReport
 from collabopt.optim.settings import RunSettings
+from collabopt.optim.state.global_copies import GlobalCopies
 from collabopt.optim.wrapper import OptimizerWrapper
 from collabopt.peer import Peer
 
@@ -67,6 +68,13 @@ def batch_size_of(given: Any, default: int | None) -> int:
     raise ConfigError(f"batch_size={given!r} cannot work: give the number of samples in the batch.")
 
 
+def _steps_a_schedule(engine: Engine) -> bool:
+    """Under DiLoCo, a sharded node's ranks step it by themselves, between the engine's steps."""
+    held = engine.state.tensors
+    by_ranks = isinstance(held, GlobalCopies) and not held.local.whole
+    return engine.mailbox.spec.settings["scheduler"] != "None" and not by_ranks
+
+
 class SwarmOptimizer(OptimizerWrapper):
     """One process's member of a run."""
 
@@ -77,7 +85,7 @@ class SwarmOptimizer(OptimizerWrapper):
         self._engine, self._settings = engine, settings
         self._peer: Peer | None = peer
         self._before_load = OldGradients()
-        self._watch = Watch(self.param_groups, scheduled=engine.mailbox.spec.settings["scheduler"] != "None")
+        self._watch = Watch(self.param_groups, scheduled=_steps_a_schedule(engine))
         self._membership = Membership(
             peer._connect(), settings.run_id, engine, may_found=not settings.join_only
         )

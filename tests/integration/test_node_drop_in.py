@@ -3,6 +3,7 @@
 import shutil
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -56,6 +57,7 @@ def test_a_node_resumes_bit_for_bit_from_a_file_that_one_process_opens_too(node,
     (model, options), folder = prepared(node, kind, Awkward()), shared_folder(node)
     settings = {"scheduler": halving, **METHODS[method], **({"sync_every": 2} if method == "diloco" else {})}
     opt = node.join(model, **options, **settings)
+    warning = node._cleanup.enter_context(mock.patch("collabopt.optim.misuse.log.warning"))
     for step in range(5):
         if step == 3:
             opt.save_checkpoint(folder / f"rank {node.rank}")
@@ -71,6 +73,7 @@ def test_a_node_resumes_bit_for_bit_from_a_file_that_one_process_opens_too(node,
             node.feed(model, opt, step)
         assert_identical(expected, (whole(model), opt.local_epoch, opt.param_groups[0]["lr"]))
 
+    warning.assert_not_called()
     assert ("following" in opt._repr_html_()) != node.leads
     if node.leads:
         single, inner = Awkward(1), settings.pop("inner", CollaborativeOptimizer)
