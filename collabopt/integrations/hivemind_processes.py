@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from collabopt.errors import ConfigError, NetworkError
+from collabopt.integrations import hivemind_forks as forks
 from collabopt.integrations import hivemind_stock as stock
 from collabopt.net.addresses import Address, widest_first
 from collabopt.net.hivemind_adapter import DAEMON_PATH
@@ -52,7 +53,7 @@ class Processes:
         self.closed = False
         self._own: list[Any] = []
         self._lock, self._pid = threading.RLock(), os.getpid()
-        stock.share_memory_as_hivemind_does()
+        forks.share_memory_as_hivemind_does()
         _running.add(self)
 
     def start_dht(self, options: dict[str, Any]) -> None:
@@ -68,15 +69,16 @@ class Processes:
         self.optimizer = stock.Stock.__new__(stock.Stock)
         self.optimizer.unwanted = self.unwanted
         try:
-            with stock.averagers_started_by(self._start):
-                self.optimizer.__init__(dht=self.dht, **options)
+            with forks.averagers_started_by(self._start):
+                # Left to itself, it would find the DHT's client mode for its averagers and not for itself.
+                self.optimizer.__init__(dht=self.dht, client_mode=self.dht.client_mode, **options)
         except (AssertionError, KeyError, TypeError, ValueError) as error:
             raise ConfigError(f"hivemind refuses these options: {error!r}") from error
 
     def _start(self, process: Any, patience: float = START_SECONDS) -> None:
         with self._lock:
             self.refuse_if_closed()
-            stock.fork(process)
+            forks.fork(process)
             self._own.append(process)
         deadline = time.monotonic() + patience
         while time.monotonic() < deadline and not (self.unwanted.is_set() or self.closed):
@@ -138,7 +140,7 @@ class Processes:
             with suppress(OSError):
                 if orderly and process.is_alive():
                     process.shutdown()
-            stock.kill(process)
+            forks.kill(process)
 
 
 def _start_failure(cause: str, initial_peers: list[str]) -> NetworkError:
@@ -150,7 +152,7 @@ def _start_failure(cause: str, initial_peers: list[str]) -> NetworkError:
     return NetworkError(f"hivemind's DHT could not start: {cause}\n{remedy}")
 
 
-@stock.at_exit
+@forks.at_exit
 def _close_all() -> None:
     for processes in list(_running):
         processes.close()

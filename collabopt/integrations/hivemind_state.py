@@ -44,6 +44,12 @@ class HivemindState:
                 "With offload_optimizer, hivemind builds the scheduler itself. "
                 "Give a function, such as `scheduler=lambda optimizer: StepLR(optimizer, 100)`."
             )
+        dtypes = {parameter.dtype for parameter in self.parameters} - {torch.float32}
+        if offload and dtypes:
+            raise ConfigError(
+                f"hivemind offloads float32 weights alone, and some of these are {dtypes.pop()}. "
+                "Keep them in float32 and use autocast, or neither offload nor delay the step."
+            )
         groups = [dict(group) for group in self._given.param_groups]
         return {
             **({"params": groups, "optimizer": self._make_twin} if offload else {"optimizer": self._given}),

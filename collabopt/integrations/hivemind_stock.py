@@ -1,21 +1,16 @@
-"""hivemind's optimizer and averagers, with every private name of theirs that we use.
+"""hivemind's optimizer and averagers, with the private names of theirs that we use.
 
 Peers find each other's handlers by class name, so the averager processes run hivemind's own classes. Only
 the trainer's side of the state averager is changed, once its process has been forked.
 """
 
 import asyncio
-import gc
 import inspect
 import math
-import os
-import signal
-import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable
 from concurrent.futures.thread import _threads_queues
-from contextlib import contextmanager, suppress
-from multiprocessing.context import ForkProcess
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -29,80 +24,6 @@ _Averager: Any = hivemind.DecentralizedAverager
 _StateAverager: Any = hivemind.optim.state_averager.TrainingStateAverager
 
 _POLL_SECONDS, _GOODBYE_SECONDS = 0.1, 2.0
-_patching = threading.Lock()
-
-
-def share_memory_as_hivemind_does() -> None:
-    """torch's default keeps a descriptor open for each tensor, and hivemind shares two for each parameter."""
-    strategy = os.environ.get("HIVEMIND_MEMORY_SHARING_STRATEGY", "file_system")
-    torch.multiprocessing.set_sharing_strategy(strategy)  # type: ignore[no-untyped-call]
-
-
-def fork(process: Any) -> None:
-    """Start one of hivemind's processes, whatever the start method, so that it ends when this one does.
-
-    An orphan would hold a dead leader's sockets open, and its followers would wait for it.
-    """
-    run, parent, collecting = process.run, os.getpid(), gc.isenabled()
-
-    def watch() -> None:
-        while os.getppid() == parent:
-            time.sleep(2 * _POLL_SECONDS)
-        os._exit(1)
-
-    def run_as_child() -> None:
-        gc.freeze()
-        gc.enable()
-        signal.set_wakeup_fd(-1)
-        signal.signal(signal.SIGINT, signal.SIG_IGN)
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        threading.Thread(target=watch, daemon=True).start()
-        run()
-
-    process.run = run_as_child
-    process._Popen, process._after_fork = ForkProcess._Popen, ForkProcess._after_fork  # type: ignore[attr-defined]
-    # The child must never collect our garbage. An old process group, say, would join threads that it lacks.
-    gc.disable()
-    try:
-        process.start()
-    finally:
-        del process.run
-        if collecting:
-            gc.enable()
-
-
-def kill(process: Any) -> None:
-    """All of hivemind's processes share these locks, and one that died holding any would stall the rest."""
-    futures = hivemind.utils.mpfuture
-    locks = [futures.MPFuture._initialization_lock, futures.SharedBytes._lock, futures.MPFuture._update_lock]
-    for lock in locks:
-        lock.acquire(timeout=_GOODBYE_SECONDS)  # If it is not to be had, its holder is dead or about to be.
-    try:
-        process.kill()
-        process.join()
-    finally:
-        for lock in locks:
-            with suppress(ValueError):
-                lock.release()
-
-
-@contextmanager
-def averagers_started_by(start: Callable[[Any], None]) -> Iterator[None]:
-    """Their own way ignores Ctrl-C in the trainer from then on, and fails outside the main thread."""
-    thread = threading.current_thread()
-
-    def run_in_background(averager: Any, *args: Any, **kwargs: Any) -> None:
-        if threading.current_thread() is thread:
-            start(averager)
-        else:
-            theirs(averager, *args, **kwargs)
-
-    with _patching:
-        theirs, _Averager.run_in_background = _Averager.run_in_background, run_in_background
-        try:
-            yield
-        finally:
-            _Averager.run_in_background = theirs
 
 
 class _Network(_Averager):  # type: ignore[misc]
@@ -292,8 +213,3 @@ class Stock(hivemind.Optimizer):  # type: ignore[misc]
 
     def __del__(self) -> None:
         pass  # hivemind's would shut down a second time
-
-
-def at_exit(close: Callable[[], object]) -> None:
-    """Before Python joins the executors' threads, of which hivemind's tracker keeps one waiting for ever."""
-    threading._register_atexit(close)  # type: ignore[attr-defined]

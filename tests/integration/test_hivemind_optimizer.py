@@ -156,11 +156,12 @@ def test_a_late_peer_loads_the_state_at_the_right_rate_and_one_that_differs_is_t
     model, late = make_model(0), make_model(1)
     first = join(node, model, scheduler=halving)
     train_to(4, model, first)
-    through = {"peer": collabopt.Peer(first.addresses), "scheduler": halving}
+    through = {"peer": collabopt.Peer(first.addresses, client_mode=True), "scheduler": halving}
     second = join(node, late, join_only=True, **through)
     assert_identical(model, late)
     assert_identical(first.state_dict(), second.state_dict())
     assert (second.local_epoch, second.state_version, second.param_groups[0]["lr"]) == (4, 1, 0.0025)
+    assert second.addresses == []
     second.shutdown()
 
     before = processes_of()
@@ -192,6 +193,8 @@ def test_bad_options_states_and_batches_change_nothing(node):
         ]:
             with pytest.raises(error, match=words):
                 join(node, model, **options)
+    with pytest.raises(ConfigError, match="offloads float32 weights alone"):
+        join(node, make_model().bfloat16(), delay_optimizer_step=True)
     eventually(lambda: not processes_of())
 
     opt = join(node, model)
@@ -217,13 +220,12 @@ def test_a_long_step_keeps_followers_informed_and_ctrl_c_waits_for_it_once(node)
     optimizer = adam(model)
     opt = join(node, model, optimizer)
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    assert {os.getpgid(child.pid) == os.getpgrp() for child in processes_of()} == {False}  # out of its reach
     optimizer.register_step_pre_hook(lambda *_: release.wait(PATIENCE) and None)
 
     def interrupt():
         calls.append(threading.current_thread())
         if len(calls) == 2:
-            for child in processes_of():  # A terminal signals the whole group.
-                child.send_signal(signal.SIGINT)
             release.set()
             raise KeyboardInterrupt
 
@@ -260,6 +262,13 @@ def test_its_processes_end_with_it_and_it_ends_with_them(node):
         eventually(lambda: not processes_of())
     finally:
         gc.enable()
+
+    opt = HivemindOptimizer(model, adam(model), peer=collabopt.Peer(), **options)
+    next(child for child in processes_of() if child.name() == "p2pd").kill()
+    eventually(lambda: not opt.is_alive())
+    with pytest.raises(NetworkError, match=r"DHT.* has ended"):
+        feed(model, opt, 0, 8)
+    assert not processes_of()
 
     gc.collect()  # or hivemind's own fork would, which is not safe
     dht = DHT(host_maddrs=[LOOPBACK], nat_port_map=False, start=True)
