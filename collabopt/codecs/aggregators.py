@@ -1,7 +1,7 @@
 """Ways to combine one chunk from every contributor, so that a minority cannot choose the result.
 
 Both clipping rules give a weighted sum of the contributions, block by block. Its factors follow from the
-contributions' inner products alone, so the values are read twice however many iterations there are.
+contributions' inner products alone, so further iterations cost no further pass over the values.
 """
 
 from collections.abc import Sequence

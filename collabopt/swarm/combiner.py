@@ -17,12 +17,16 @@ class Combiner:
         """What each contributor declares before its first chunk."""
         self._samples = {seat.contact.id: seat.samples for seat in plan.seats if seat.samples}
         self._sums: aggregators.Floats | None = None
+        self._rows: dict[int, torch.Tensor] = {}
+        """For the last size of chunk. Touching fresh memory would cost more than the arithmetic."""
 
     def combine(self, chunk: Chunk, codec: Codec, payloads: Sequence[torch.Tensor]) -> torch.Tensor:
         """Checked payloads in the plan's order give finite values."""
         if not any(payload.numel() for payload in payloads):
             return torch.zeros(chunk.numel, dtype=torch.float32, device="cpu")
-        rows = aggregators.new_rows(len(payloads), chunk.numel)
+        if chunk.numel not in self._rows:
+            self._rows = {chunk.numel: aggregators.new_rows(len(payloads), chunk.numel)}
+        rows = self._rows[chunk.numel]
         values = rows[:, : chunk.numel]
         for row, payload in zip(values, payloads, strict=True):
             codec.decode(payload, row)
