@@ -1,5 +1,6 @@
 """The optimizer that a training framework holds. It joins the run only once the framework is ready."""
 
+import os
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -55,6 +56,12 @@ class DeferredOptimizer(OptimizerWrapper):
             node.step(batch_size=1)
 
     @property
+    def _joined(self) -> DDPOptimizer:
+        if self._node is None:
+            raise ConfigError("This optimizer joins its run when training begins, and that has not happened.")
+        return self._node
+
+    @property
     def _finished(self) -> bool:
         """Whether the run has reached `max_rounds`. All ranks agree."""
         limit = self._options.max_rounds
@@ -70,9 +77,7 @@ class DeferredOptimizer(OptimizerWrapper):
         return {"round": self._node.local_epoch, "peers": len(report.samples) if report else 0}
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        if self._node is None:
-            raise ConfigError("This optimizer joins its run when training begins, and that has not happened.")
-        loss = None
+        node, loss = self._joined, None
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
@@ -80,7 +85,7 @@ class DeferredOptimizer(OptimizerWrapper):
         skipped = all(p.grad is None for group in self.param_groups for p in group["params"])
         if not skipped and not self._finished:
             given = self._options.for_optimizer.get("batch_size_per_step")
-            self._node.step(batch_size=given or self._mean_over_ranks(samples) or None)
+            node.step(batch_size=given or self._mean_over_ranks(samples) or None)
         return loss
 
     def _mean_over_ranks(self, samples: int) -> int:
@@ -102,6 +107,10 @@ class DeferredOptimizer(OptimizerWrapper):
             return dict(self._optimizer.state_dict())
         state = self._node.state_dict()
         return {**state, "run": {**state["run"], "frozen": {}}}
+
+    def save_checkpoint(self, path: str | os.PathLike[str]) -> None:
+        """The whole state, frozen weights too, so that any peer of the run can open it."""
+        self._joined.save_checkpoint(path)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """A run's state is kept for `_join`. A plain optimizer's is taken too, to found a run with."""

@@ -2,6 +2,7 @@
 
 import pickle
 from dataclasses import replace
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -15,7 +16,7 @@ from collabopt.integrations import accelerate as for_accelerate
 from collabopt.integrations import lightning as for_lightning
 from collabopt.integrations import transformers as for_trainer
 from tests.frameworks.scripts import Module, build_lightning, build_trainer
-from tests.frameworks.task import Net, Recipe, make_data, make_optimizer, plain_training
+from tests.frameworks.task import Net, Recipe, make_data, make_optimizer, make_scheduler, plain_training
 
 
 def options(**more):
@@ -95,6 +96,17 @@ def case_trainer_leaves_before_it_loads_its_best_model(folder):
     saved = torch.load(folder / "checkpoint-6" / "optimizer.pt", weights_only=True)
     assert (saved["epoch"], saved["run"]["frozen"]) == (3, {})
     assert {weight.dtype for weight in saved["run"]["weights"].values()} == {torch.float64}
+
+    swarm.save_checkpoint(folder / "run.safetensors")
+    other = Net(replace(recipe, seed=1)).double()
+    optimizer = torch.optim.AdamW(
+        [{"params": [other.layers[i].weight for i in (0, 2)]}, {"params": other.layers[2].bias}]
+    )
+    schedule = partial(make_scheduler, length=3)
+    with collabopt.CollaborativeOptimizer(other, optimizer, scheduler=schedule, **options()) as opt:
+        opt.load_checkpoint(folder / "run.safetensors")
+        assert opt.local_epoch == 3
+    assert torch.equal(other.layers[0].bias, model.layers[0].bias)
 
 
 def case_trainer_keeps_a_schedule_that_needs_a_metric(folder):

@@ -88,7 +88,8 @@ def test_a_node_equals_plain_pytorch_and_resumes_bit_for_bit(stage, recipe):
     """The checkpoint is from the middle of a round."""
     recipe = replace(recipe, samples=48, rounds=5, clip=0.05, save_at=3, swarm={"target_batch_size": 32})
     whole = stage.run(on_two_ranks(recipe))
-    assert_close(whole[0].weights, plain_training(recipe, ([[(0, 32)], [(32, 48), (0, 16)], [(16, 48)]] * 2)[:5]))
+    rounds = [[(0, 32)], [(32, 48), (0, 16)], [(16, 48)]] * 2
+    assert_close(whole[0].weights, plain_training(recipe, rounds[:5]))
     resumed = stage.run(on_two_ranks(recipe, resume_from=3))
     assert_identical(*(rank.weights for rank in whole + resumed))
     assert [(rank.epoch, rank.batches) for rank in resumed] == [(5, 7), (5, 7)]
