@@ -43,9 +43,9 @@ class Document:
 
 
 def read_document(text: str, origin: str) -> Document:
-    # Pasting from a web page or a chat turns indentation into spaces that only look like YAML's.
-    text = _ODD_SPACES.sub(" ", text)
-    text = "\n".join(line.rstrip(" \t") for line in text.split("\n"))
+    # Pasting from a web page or a chat brings Markdown's fences, and spaces that only look like YAML's.
+    lines = _ODD_SPACES.sub(" ", text).split("\n")
+    text = "\n".join("" if line.startswith("```") else line.rstrip(" \t") for line in lines)
     try:
         return _Reader(yaml.parse(text, yaml.BaseLoader), Document(origin)).read()
     except yaml.MarkedYAMLError as error:

@@ -1,6 +1,7 @@
 """A run's state into a model, and a model into files."""
 
 import os
+import shutil
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -66,6 +67,10 @@ def new_path(path: Path) -> Iterator[Path]:
         with tempfile.TemporaryDirectory(dir=path.parent, prefix=".export-") as scratch:
             draft = Path(scratch, "draft")
             yield draft
+            # safetensors makes its files private, whatever the user's umask says.
+            (plain := Path(scratch, "plain")).touch()
+            for file in draft.glob("*.safetensors") if draft.is_dir() else [draft]:
+                shutil.copymode(plain, file)
             draft.rename(path)
     except (OSError, SafetensorError) as error:
         raise ConfigError(f"Cannot write {path}: {getattr(error, 'strerror', None) or error}.") from None

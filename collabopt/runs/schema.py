@@ -81,7 +81,10 @@ class RunFile(Config):
 
     version: Positive
     name: str
-    description: Annotated[str, Field(max_length=1000)] = ""
+    description: Annotated[
+        str, Field(max_length=1000), AfterValidator(lambda text: " ".join(text.split()))
+    ] = ""
+    """One line, so that it cannot pass for the lines that say what is downloaded."""
     task: Annotated[Word, AfterValidator(lambda name: name.replace("_", "-"))]
     seed: Natural = 0
     model: Config

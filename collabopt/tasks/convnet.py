@@ -19,8 +19,8 @@ class Stage(nn.Module):
         self.halve, self.refine = _convolution(inputs, outputs, 2), _convolution(outputs, outputs)
 
     def forward(self, hidden: Tensor) -> Tensor:
-        hidden = self.halve(hidden)
-        return hidden.add(self.refine(hidden))
+        halved: Tensor = self.halve(hidden)
+        return halved.add(self.refine(halved))
 
 
 class ConvNet(nn.Module):

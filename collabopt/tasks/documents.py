@@ -1,6 +1,7 @@
 """Plain text, JSON Lines and Parquet files, as documents."""
 
 import json
+import logging
 import re
 import reprlib
 from collections.abc import Iterator, Sequence
@@ -14,6 +15,8 @@ from collabopt.tasks.fields import Positive, choice, nearest
 from collabopt.tasks.reading import Allowance, parquet_rows
 from collabopt.tasks.sources import DataFile, DataSettings
 from collabopt.tasks.text import read_text
+
+log = logging.getLogger(__name__)
 
 SUFFIXES = (".txt", ".text", ".md", ".jsonl", ".ndjson", ".json", ".parquet")
 BUILT_IN = "the language reference that ships with Python"
@@ -33,10 +36,14 @@ def read_documents(files: Sequence[DataFile], settings: TextSettings) -> Iterato
         yield read_text().decode()
     allowance = Allowance()
     for file in files:
+        empty = True
         for document in _documents(file, settings, allowance):
             # Indentation is part of the first line, but empty lines around the text are not part of it.
             if document := document.rstrip():
+                empty = False
                 yield document[document.rfind("\n", 0, len(document) - len(document.lstrip())) + 1 :]
+        if empty:
+            log.warning("%s holds no text.", file.name)
 
 
 def _documents(file: DataFile, settings: TextSettings, allowance: Allowance) -> Iterator[str]:

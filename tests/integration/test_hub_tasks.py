@@ -86,6 +86,7 @@ def test_a_tuned_model_exports_to_what_transformers_loads(hub, published, tmp_pa
     assert after < before - 0.1
     job.export(state_of(model), tmp_path / "out")
     job.export(state_of(model), tmp_path / "out.safetensors")
+    assert len({path.stat().st_mode for path in (tmp_path / "out").iterdir()}) == 1
     loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out")
     load_model(reference, tmp_path / "out.safetensors")
     assert [job.held_out_loss(loaded), job.held_out_loss(reference)] == pytest.approx([after] * 2, abs=1e-4)

@@ -88,6 +88,8 @@ SAVED = {
     "no last newline": CLEAN.rstrip(),
     "no-break spaces": changed(" ", "\u00a0"),
     "document markers": f"---\n{CLEAN}---\n",
+    "Markdown's fences": f"```yaml\n{CLEAN}```\n",
+    "a description over two lines": changed("Gedichte ", "|\n  Gedichte\n  "),
     "1e-3": changed("0.001", "1e-3"),
     "1E-3 in quotes": changed("0.001", '"1E-3"'),
     "1e3 epochs": changed("1000", "1e3"),

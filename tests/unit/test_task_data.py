@@ -115,7 +115,7 @@ def test_data_is_bounded_after_unpacking(text_job, monkeypatch, name):
         text_job(name, content).load_data()
 
 
-def test_a_folder_gives_its_text_files_in_order(tmp_path, text_job):
+def test_a_folder_gives_its_text_files_in_order(tmp_path, text_job, caplog):
     folder = tmp_path / "books"
     for name, text in {
         "b/two.TXT": "end",
@@ -123,10 +123,12 @@ def test_a_folder_gives_its_text_files_in_order(tmp_path, text_job):
         ".git/x.txt": "no",
         "._a.md": "no",
         "a.pdf": "no",
+        "blank.txt": "\n",
     }.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_text(text)
     assert same_data(job_for(own=folder, data={"context": 8}), text_job("all.txt", f"{TEXT}\n\nend"))
+    assert caplog.messages == [f"{folder / 'blank.txt'} holds no text."]
 
 
 def test_missing_data_is_explained_and_the_model_needs_none(tmp_path):
