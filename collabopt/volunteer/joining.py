@@ -62,7 +62,8 @@ class Volunteer:
 
     def take_part(self) -> None:
         """Until the run's end. A run that was never reached is an error; a lost one is waited for."""
-        pause, mismatched = FIRST_PAUSE, None
+        pause = FIRST_PAUSE
+        mismatched: object = None
         while True:
             epoch, self._charter = self.standing.epoch, None
             try:
