@@ -7,16 +7,19 @@ import time
 from pathlib import Path
 from typing import Any
 
+from pydantic import BaseModel
+
 from collabopt.errors import ConfigError, StateError
 from collabopt.optim import checkpoint_file
 from collabopt.optim.base import SwarmOptimizer
 from collabopt.protocol.records import Head
-from collabopt.runs import parse_run_file, read_run_file
+from collabopt.runs import RunFile, parse_run_file, read_run_file
 from collabopt.volunteer.home import write_whole
 
 log = logging.getLogger(__name__)
 
-RUN_FILE = "run.yaml"
+RUN_FILE = "saved-run.yaml"
+"""Not a name that users give their own, which may be in the same folder."""
 _NAME = re.compile(r"epoch-(\d+)\.safetensors")
 
 
@@ -39,6 +42,21 @@ def read_newest(folder: Path) -> tuple[Path, dict[str, Any]] | None:
             f"No checkpoint in {folder} can be read. Restore one, or move them away to start the run afresh."
         )
     return None
+
+
+def _restored_by_a_checkpoint(run: RunFile) -> dict[str, object]:
+    """By key, the settings behind a saved state. Loading it would undo a change to them without a word."""
+    found = _flat({name: getattr(run, name) for name in ("task", "model", "optimizer", "schedule", "method")})
+    fixed = ("method.name", "method.fragments", "method.outer_")
+    return {k: v for k, v in found.items() if not k.startswith("method.") or k.startswith(fixed)}
+
+
+def _flat(fields: dict[str, Any], prefix: str = "") -> dict[str, object]:
+    found: dict[str, object] = {}
+    for name, value in fields.items():
+        nested = isinstance(value, BaseModel | dict)
+        found |= _flat(dict(value), f"{prefix}{name}.") if nested else {prefix + name: value}
+    return found
 
 
 class Keeper:
@@ -66,12 +84,23 @@ class Keeper:
                 f"Checkpoints cannot be saved in {self._folder}: {error.strerror}. "
                 "Give --checkpoint-dir a folder that you can write."
             ) from None
-        if beside.exists() and (other := read_run_file(beside)) != self._run_file:
-            theirs, ours = (parse_run_file(content, str(beside)).name for content in (other, self._run_file))
-            if theirs != ours:
+        copy = read_run_file(beside) if beside.exists() else None
+        self._copy_is_current = copy == self._run_file
+        if copy is None or self._copy_is_current or not newest_first(self._folder):
+            return
+        theirs, ours = (parse_run_file(content, str(beside)) for content in (copy, self._run_file))
+        if theirs.name != ours.name:
+            raise ConfigError(
+                f"{self._folder} holds the checkpoints of run {theirs.name!r}. "
+                f"Give run {ours.name!r} a --checkpoint-dir of its own."
+            )
+        before, after = _restored_by_a_checkpoint(theirs), _restored_by_a_checkpoint(ours)
+        for key in before | after:
+            if before.get(key) != after.get(key):
                 raise ConfigError(
-                    f"{self._folder} holds the checkpoints of run {theirs!r}. "
-                    f"Give run {ours!r} a --checkpoint-dir of its own."
+                    f"{key} is {after.get(key)} in the run file, and was {before.get(key)} when the "
+                    f"checkpoints in {self._folder} were saved, so the run cannot go on from them.\n"
+                    "Change it back, or give the changed run a name of its own."
                 )
 
     @property
@@ -107,7 +136,9 @@ class Keeper:
         path = self._folder / f"epoch-{head.epoch:08d}.safetensors"
         try:
             opt.save_checkpoint(path)
-            write_whole(self._folder / RUN_FILE, self._run_file)
+            if not self._copy_is_current:
+                write_whole(self._folder / RUN_FILE, self._run_file)
+                self._copy_is_current = True
             self.latest, self._saved = path, head
             log.info("Saved epoch %d in %s.", head.epoch, path)
             for old in [other for other in newest_first(self._folder) if other != path][self._keep - 1 :]:

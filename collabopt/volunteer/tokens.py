@@ -67,7 +67,7 @@ class Desk:
         return rows
 
     def revoke(self, token_ids: list[str], timeout: float) -> int:
-        """Returns how many trusted peers have been told. It is stored first, for the owner's next start."""
+        """Returns how many trusted peers have been told. It is also stored, for the owner's next start."""
         token_ids = [token_id.strip().lower() for token_id in token_ids]
         known = {row["id"] for row in self.issued()}
         if unknown := [token_id for token_id in token_ids if token_id not in known]:
@@ -75,10 +75,10 @@ class Desk:
                 f"No token {unknown[0]} was made here, so nothing was revoked. "
                 "`collabopt invite --list` shows the ids."
             )
-        RevocationList(self.invite.run, self._seat.revocations).revoke(self._key, token_ids)
         return self._deliver(token_ids, timeout)
 
     def _deliver(self, token_ids: list[str], timeout: float) -> int:
+        """The members' list is fetched first, since ours may be stale and the newest list alone counts."""
         from collabopt import owned
 
         options = {"initial_peers": self.invite.addresses, "client_mode": True, "startup_timeout": timeout}
@@ -88,4 +88,5 @@ class Desk:
                 return owned.revoke(peer, self._key, token_ids)
         except NetworkError as error:
             log.warning("%s", error)
+            RevocationList(self.invite.run, path).revoke(self._key, token_ids)
             return 0

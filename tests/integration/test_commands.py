@@ -124,9 +124,14 @@ def test_a_run_outlives_its_owner_being_killed_and_then_everyone_leaving(termina
 def test_tokens_admit_until_revoked_and_a_trusted_peer_carries_the_run(terminals, create, tmp_path):
     invite = (owner := create(ENDLESS, "--admission", "token", "--json")).prints()["invite"]
     stranger = terminals.run("eve", "join", invite)
-    ann, bob, trusted = (
+    ann, bob, spare, trusted = (
         terminals.run("owner", "invite", "--json", "--note", name, *flags).ends().prints()
-        for name, flags in [("Ann", ()), ("Bob", ()), ("Tom", ("--role", "trusted", "--expires", "2h"))]
+        for name, flags in [
+            ("Ann", ()),
+            ("Bob", ()),
+            ("Sam", ()),
+            ("Tom", ("--role", "trusted", "--expires", "2h")),
+        ]
     )
     assert "admits only holders of a token" in stranger.ends(1).stderr
     (tmp_path / "token").write_text(trusted["token"] + "\r\n", encoding="utf-16")
@@ -137,10 +142,15 @@ def test_tokens_admit_until_revoked_and_a_trusted_peer_carries_the_run(terminals
     revoked = terminals.run("owner", "invite", "poems", "--revoke", ann["id"], "--json").ends().prints()
     assert revoked["trusted_peers_told"] >= 1
     assert "has been revoked" in volunteer.ends(1).stderr
+    # The stored list is lost, and the next one must not let Ann back in.
+    (stored,) = tmp_path.glob("owner/runs/*/owner/revocations")
+    stored.unlink()
+    terminals.run("owner", "invite", "--revoke", spare["id"]).ends()
     listed = terminals.run("owner", "invite", "run.yaml", "--list", "--json").ends().prints()["tokens"]
     assert {row["note"]: row["status"] for row in listed} == {
         "Ann": "revoked",
         "Bob": "valid",
+        "Sam": "revoked",
         "Tom": "valid",
     }
 

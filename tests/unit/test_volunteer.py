@@ -134,6 +134,7 @@ def test_a_damaged_file_is_ignored_and_a_newer_one_refused(tmp_path):
 
 def test_a_keeper_removes_only_its_own_old_files_and_survives_a_failed_save(swarm, tmp_path, caplog):
     (tmp_path / "epoch-best.safetensors").touch()
+    (tmp_path / "run.yaml").write_text("the user's own")
     (tmp_path / "epoch-00000004.safetensors").mkdir()
     opt = swarm.join(make_model(0), target_batch_size=1)
     with pytest.raises(StateError, match="No checkpoint in"):
@@ -151,6 +152,12 @@ def test_a_keeper_removes_only_its_own_old_files_and_survives_a_failed_save(swar
     assert (tmp_path / "epoch-best.safetensors").exists()
     with pytest.raises(ConfigError, match="holds the checkpoints of run 'poems'"):
         Keeper(tmp_path, 0, 2, RUN.replace(b"poems", b"prose"))
+    with pytest.raises(ConfigError, match=r"optimizer\.lr is 0\.001 in the run file, and was 0\.008"):
+        Keeper(tmp_path, 0, 2, RUN.replace(b"8e-3", b"1e-3"))
+    with pytest.raises(ConfigError, match=r"model\.heads is 4"):
+        Keeper(tmp_path, 0, 2, RUN.replace(b"heads: 2", b"heads: 4"))
+    assert Keeper(tmp_path, 0, 2, RUN.replace(b"64", b"32") + b"stop: {epochs: 9}").can_resume
+    assert (tmp_path / "run.yaml").read_text() == "the user's own"
 
 
 def test_a_peers_words_cannot_steer_the_terminal_or_forge_an_entry():
