@@ -88,7 +88,7 @@ class ImageReader:
 
     def _decode(self, content: Any, origin: str) -> bytes:
         require("PIL")
-        from PIL import Image, ImageOps
+        from PIL import Image, ImageOps, UnidentifiedImageError
 
         if not isinstance(content, bytes):
             raise ConfigError(f"{origin} does not hold an image's bytes.")
@@ -98,11 +98,7 @@ class ImageReader:
                     raise ValueError(f"it has {image.width} x {image.height} pixels")
                 return self._fit(ImageOps.exif_transpose(image))
         except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-            cause = (
-                "it is not PNG, JPEG, BMP or WebP"
-                if isinstance(error, Image.UnidentifiedImageError)
-                else error
-            )
+            cause = "it is not PNG, JPEG, BMP or WebP" if isinstance(error, UnidentifiedImageError) else error
             raise ConfigError(f"Cannot read {origin} as an image: {cause}.") from None
 
     def _fit(self, image: Any) -> bytes:

@@ -68,8 +68,7 @@ def load_model(files: Files, name: str) -> Any:
             if INDEX in files:
                 index = {"metadata": {}, "weight_map": read_json(files[INDEX], name)["weight_map"]}
                 Path(folder, INDEX).write_text(json.dumps(index))
-            kind: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
-            model, loading = kind.from_pretrained(
+            model, loading = _class_of(config).from_pretrained(
                 folder,
                 config=config,
                 dtype=torch.float32,
@@ -87,6 +86,10 @@ def load_model(files: Files, name: str) -> Any:
     return model
 
 
+def _class_of(config: Any) -> Any:
+    return transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+
+
 def _check_size(config: Any, weights: Iterable[Path], name: str) -> None:
     """The files' size has been agreed to. A configuration must not ask for much more memory than that."""
     stored = 0
@@ -94,7 +97,7 @@ def _check_size(config: Any, weights: Iterable[Path], name: str) -> None:
         with safe_open(path, "pt") as file:
             stored += sum(math.prod(file.get_slice(key).get_shape()) for key in file.keys())  # noqa: SIM118
     with torch.device("meta"):
-        outline = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)](config)
+        outline = _class_of(config)(config)
     wanted = sum(parameter.numel() for parameter in outline.parameters())
     if wanted > 2 * stored or sum(buffer.numel() for buffer in outline.buffers()) > stored + (1 << 28):
         raise ConfigError(f"The {CONFIG} of {name} describes a far larger model than its weights hold.")
