@@ -59,8 +59,8 @@ class Text:
     With `pooled`, a batch joins the batches that a swarm of so many peers would draw.
     """
 
-    def __init__(self, index, batch_size, seed=0, horizon=None, pooled=None):
-        self.batch_size = batch_size
+    def __init__(self, index, batch_size, seed=0, horizon=None, pooled=None, beta1=0.9):
+        self.batch_size, self._beta1 = batch_size, beta1
         self.model = ByteTransformer(seed=seed)
         self.scheduler = horizon and partial(LambdaLR, lr_lambda=lambda step: max(1 - step / horizon, 0.0))
         self._corpus = Corpus(read_text())
@@ -68,7 +68,7 @@ class Text:
         self._sources = [self._corpus.batches(batch_size, seed=f"{seed}-{peer}") for peer in peers]
 
     def optimizer(self, parameters):
-        return torch.optim.AdamW(parameters, lr=1e-2, betas=(0.9, 0.95))
+        return torch.optim.AdamW(parameters, lr=1e-2, betas=(self._beta1, 0.95))
 
     def backward(self):
         next_byte_loss(self.model, torch.cat([next(source) for source in self._sources])).backward()

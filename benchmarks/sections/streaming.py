@@ -15,17 +15,19 @@ PARAMETERS, STEP_SECONDS = 3_000_000, 0.05
 STREAMING = {"fragments": 4, "fragment_sync_delay": 15}
 OURS = {"method": "DiLoCo", "min_peers": PEERS}
 HEADLINE = "collabopt, streaming, `int4`"
+LONG_STEPS = f"{HEADLINE}, steps of 200 ms"
 SETTINGS = {
     HEADLINE: (Ours, {**OURS, **STREAMING, "codec": "int4"}),
+    LONG_STEPS: (Ours, {**OURS, "fragments": 4, "fragment_sync_delay": 4, "codec": "int4"}, 0.2),
     "collabopt, blocking, fp32": (Ours, {**OURS, "codec": "none"}),
     "torchft, streaming, fp32": (torchft.Torchft, {"peers": PEERS, **STREAMING}),
     "torchft, blocking, fp32": (torchft.Torchft, {"peers": PEERS}),
 }
 
 
-def _computing(system, options, scale):
+def _computing(system, options, step_seconds=STEP_SECONDS, *, scale):
     workload = partial(
-        Synthetic, parameters=PARAMETERS // scale, step_seconds=STEP_SECONDS / scale, layers=12
+        Synthetic, parameters=PARAMETERS // scale, step_seconds=step_seconds / scale, layers=12
     )
     with Crew() as crew:
         crew.start(system, workload, count=PEERS, sync_every=SYNC_EVERY, **options)
@@ -49,7 +51,9 @@ def render(result):
 
 
 def targets(result):
-    return [at_least("Time spent computing, streaming DiLoCo with `int4`", result[HEADLINE], 0.97, "{:.1%}")]
+    for name, step in [(HEADLINE, 50), (LONG_STEPS, 200)]:
+        what = f"Time spent computing, streaming DiLoCo with `int4`, steps of {step} ms"
+        yield at_least(what, result[name], 0.97, "{:.1%}")
 
 
 def plot(result, axes):

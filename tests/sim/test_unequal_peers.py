@@ -51,6 +51,14 @@ def test_shares_settle_within_three_rounds_and_follow_a_link_that_changes():
         assert shares[second.name] < 0.05 and min(shares[n.name] for n in (first, third, last)) > 0.2
 
 
+def test_a_slow_link_keeps_no_share_once_it_has_lost_it():
+    with World(recipe=Recipe(values=1 << 20, target=16)) as world:
+        world.start(3, up=25e6, down=25e6)
+        slow = world.add(up=3e6, down=3e6)
+        world.train(rounds=9, within=60)
+        assert all(shares_in(commit)[slow.name] < 0.05 for commit in world.commits[-6:])
+
+
 def test_clocks_that_are_off_or_jump_change_nothing():
     with World() as world:
         nodes = [world.add(skew=skew) for skew in (0, 60, -60, 3600, -3600)]
