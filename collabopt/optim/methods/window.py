@@ -164,7 +164,7 @@ class Window:
         self._buffers_before, self._buffers = import_buffers(buffers, tree["buffers"])
 
 
-def _is_list_of(kind: type, tree: Tree, length: int) -> bool:
+def _is_list_of(kind: type[float], tree: Tree, length: int) -> bool:
     return (
         isinstance(tree, list)
         and len(tree) == length
