@@ -89,7 +89,7 @@ def _plot(results):
     panels = [name for name in results if hasattr(sections.load(name), "plot")]
     if panels:
         rows = (len(panels) + 1) // 2
-        figure = Figure(figsize=(12, 4 * rows), layout="constrained")
+        figure = Figure(figsize=(15, 4.5 * rows), layout="constrained")
         for number, name in enumerate(panels, start=1):
             axes = figure.add_subplot(rows, 2, number)
             axes.spines[["top", "right"]].set_visible(False)

@@ -83,4 +83,4 @@ def plot(result, axes):
     axes.set(
         title="Codecs at equal samples", xlabel="MB sent by a peer", ylabel="held-out loss", xscale="log"
     )
-    axes.legend(ncols=2)
+    axes.legend(ncols=2, loc="upper right", fontsize="small")

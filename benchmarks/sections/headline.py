@@ -95,4 +95,4 @@ def plot(result, axes):
     axes.set(
         title=f"Training on {RATE} Mbit/s links", xlabel="seconds", ylabel="held-out loss", ylim=(2, 3.5)
     )
-    axes.legend()
+    axes.legend(fontsize="small")
