@@ -73,7 +73,7 @@ class DeferredOptimizer(OptimizerWrapper):
             return {}
         if not self._node.is_leader:
             return {"round": self._node.local_epoch}
-        report = self._node.last_round
+        report = self._node.opt.last_round
         return {"round": self._node.local_epoch, "peers": len(report.samples) if report else 0}
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:

@@ -46,7 +46,7 @@ def fork(process: Any) -> None:
         """It would print a traceback for each task of an unfinished round."""
         stopping.set()
         logging.disable()
-        threading.excepthook = sys.unraisablehook = lambda _: None
+        threading.excepthook, sys.unraisablehook = lambda _: None, lambda _: None
         return stop(*args)
 
     def run_as_child() -> None:

@@ -73,7 +73,9 @@ def from_checkpoint(source: str, run_file: Path | None, home: Home, resources: R
     path, state = found
     if not isinstance(state, dict) or not isinstance(state.get("run"), dict) or "epoch" not in state:
         raise StateError(f"{path} is not the checkpoint of a run that `collabopt create` started.")
-    if run_file is None and not (run_file := path.with_name(RUN_FILE)).exists():
-        raise ConfigError(f"There is no {RUN_FILE} beside {path}. Name the run's file with --run-file.")
+    if run_file is None:
+        run_file = path.with_name(RUN_FILE)
+        if not run_file.exists():
+            raise ConfigError(f"There is no {RUN_FILE} beside {path}. Name the run's file with --run-file.")
     run = parse_run_file(read_run_file(run_file), str(run_file))
     return Trained(resources.job(run), state, str(path))

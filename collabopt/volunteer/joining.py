@@ -116,7 +116,7 @@ class Volunteer:
 
     def _start_peer(self, cleanup: ExitStack) -> Peer:
         given = self._network["initial_peers"] or []
-        options = self._network | {"initial_peers": [*given, *(self._members or [])]}
+        options: dict[str, Any] = self._network | {"initial_peers": [*given, *(self._members or [])]}
         seat = self._seat
         peer = owned.invited_peer(
             self._invite,

@@ -12,6 +12,7 @@ from collabopt.optim.base import MAX_BATCH, SwarmOptimizer
 from collabopt.optim.gradients import are_finite
 from collabopt.optim.membership import while_waiting
 from collabopt.optim.methods.inner_step import InnerStep
+from collabopt.optim.report import RoundReport
 from collabopt.optim.state.buffers import Buffers
 from collabopt.optim.state.global_copies import GlobalCopies
 from collabopt.optim.state.model import Inventory
@@ -29,6 +30,9 @@ class Inner(Protocol):
 
     @property
     def state_version(self) -> int: ...
+
+    @property
+    def last_round(self) -> RoundReport | None: ...
 
     def step(self, closure: Callable[[], Any] | None = None, *, batch_size: int | None = None) -> Any: ...
 

@@ -168,5 +168,6 @@ def _is_list_of(kind: type[float], tree: Tree, length: int) -> bool:
     return (
         isinstance(tree, list)
         and len(tree) == length
-        and all(type(v) is kind and math.isfinite(v) for v in tree)
+        and all(type(v) is kind for v in tree)
+        and all(map(math.isfinite, tree))
     )
