@@ -1,6 +1,5 @@
 """Inside a node: collectives in a quiet step, buckets against single tensors, and a shard's memory."""
 
-import os
 import time
 from contextlib import ExitStack
 from statistics import median
@@ -12,9 +11,9 @@ from torch import nn
 
 from benchmarks.crew import Crew
 from benchmarks.figures import at_least, at_most, megabytes, seconds, table
+from benchmarks.systems.gloo import GlooRank
 
 LIMIT = 300
-PORT = 29500
 TENSORS, VALUES = 1000, 1000
 WIDTH, LAYERS = 512, 16
 KINDS = {
@@ -26,20 +25,7 @@ KINDS = {
 COLLECTIVES = ("all_gather", "all_reduce", "broadcast", "reduce", "isend", "irecv")
 
 
-class Rank:
-    FOUNDER_FIRST = False
-
-    def __init__(self, place):
-        self.place = place
-        os.environ["GLOO_SOCKET_IFNAME"] = "eth0"
-
-    def connect(self, addresses):
-        self.addresses = addresses or [f"tcp://{self.place.address}:{PORT}"]
-        return self.addresses
-
-    def join(self, ranks):
-        dist.init_process_group("gloo", self.addresses[0], rank=self.place.index, world_size=ranks)
-
+class Rank(GlooRank):
     def buckets(self, tensors):
         from collabopt import average_gradients
         from collabopt.node.buckets import broadcast
@@ -101,7 +87,7 @@ def measure(quick):
     result = {}
     for ranks in (2, 4):
         with Crew() as crew:
-            crew.start(Rank, count=ranks, ranks=ranks)
+            crew.start(Rank, count=ranks, peers=ranks)
             buckets = crew.call("buckets", TENSORS // (10 if quick else 1))[0]
             kinds = {}
             for kind in KINDS:

@@ -9,11 +9,11 @@ import torch.distributed as dist
 PORT = 29500
 
 
-class GlooAllReduce:
+class GlooRank:
     FOUNDER_FIRST = False
 
-    def __init__(self, place, values):
-        self.place, self.tensor = place, torch.randn(values)
+    def __init__(self, place):
+        self.place = place
         os.environ["GLOO_SOCKET_IFNAME"] = "eth0"
 
     def connect(self, addresses):
@@ -22,6 +22,12 @@ class GlooAllReduce:
 
     def join(self, peers):
         dist.init_process_group("gloo", self.addresses[0], rank=self.place.index, world_size=peers)
+
+
+class GlooAllReduce(GlooRank):
+    def __init__(self, place, values):
+        super().__init__(place)
+        self.tensor = torch.randn(values)
 
     def round(self):
         started = time.monotonic()
