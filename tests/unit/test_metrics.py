@@ -8,7 +8,7 @@ from torch import nn
 
 from collabopt import ConfigError, gradient_metrics
 from collabopt.node.metrics_summary import CPU_CHUNK
-from collabopt.optim.gradients import clip_factor
+from collabopt.optim.gradients import clip_factor, norm_of
 from tests.metrics_reference import Awkward, described, near, plain_metrics
 from tests.reference import accumulate, assert_identical, make_model
 
@@ -45,7 +45,7 @@ def test_clipping_uses_the_same_norm():
     accumulate(model, [(0, 8)])
     norm = gradient_metrics(model)["total_grad_norm"]
     gradients = [p.grad for p in model.parameters() if p.grad is not None]
-    assert clip_factor(gradients, 0.01) == pytest.approx(0.01 / (norm + 1e-6), rel=1e-12)
+    assert clip_factor(norm_of(gradients), 0.01) == pytest.approx(0.01 / (norm + 1e-6), rel=1e-12)
     assert nn.utils.clip_grad_norm_(model.parameters(), 0.01).item() == pytest.approx(norm, rel=1e-6)
 
 
