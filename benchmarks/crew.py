@@ -145,8 +145,8 @@ class Crew:
         """Start `count` peers and join them into one run, over links whose rates are not limited yet."""
         print(f"  {count} peers: {kind.__name__} {options}", file=sys.stderr, flush=True)
         first, *others = [self.add(kind, *arguments, delay=delay) for _ in range(count)]
-        [self._addresses] = self.call("connect", [], on=[first])
-        self.call("connect", self._addresses, on=others)
+        [self.addresses] = self.call("connect", [], on=[first])
+        self.call("connect", self.addresses, on=others)
         self._options = options
         if kind.FOUNDER_FIRST:
             self.call("join", on=[first], **options)
@@ -154,7 +154,7 @@ class Crew:
 
     def join_late(self, kind, *arguments):
         worker = self.add(kind, *arguments)
-        self.call("connect", self._addresses, on=[worker])
+        self.call("connect", self.addresses, on=[worker])
         self.call("join", on=[worker], **self._options)
         return worker
 

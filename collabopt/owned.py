@@ -61,7 +61,7 @@ def fetch_charter(peer: Peer, timeout: float | None = FETCH_SECONDS) -> Charter:
 
     async def fetch() -> Charter:
         try:
-            async with asyncio.timeout(timeout), visits.visiting(env) as network:
+            async with asyncio.timeout(timeout), visits.visiting(gate.run.id, env) as network:
                 return await visits.obtain_charter(network, reasons.append)
         except TimeoutError:
             raise RunNotFoundError(
@@ -80,7 +80,7 @@ def revoke(peer: Peer, key: OwnerKey, token_ids: Iterable[str]) -> int:
     gate, env = gate_of(peer), peer._connect().environment
 
     async def deliver() -> int:
-        async with visits.visiting(env) as network:
+        async with visits.visiting(gate.run.id, env) as network:
             await visits.swap_revocations(network)
             gate.revocations.revoke(key, token_ids)
             return await visits.swap_revocations(network)

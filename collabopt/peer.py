@@ -20,6 +20,7 @@ from collabopt.net.settings import PeerConfig
 from collabopt.notebook import current_execution
 from collabopt.progress import Progress
 from collabopt.protocol.contact import Contact
+from collabopt.protocol.news import Profile
 from collabopt.swarm.environment import Environment
 from collabopt.swarm.visits import open_desk
 
@@ -42,7 +43,7 @@ class Connection:
 
         self.fate = "has been shut down"
         """How the peer ended, once it has."""
-        self.gate = gate
+        self.gate, self._profile = gate, Profile(name=config.name or "")
         self._close_desk: Callable[[], Awaitable[None]] | None = None
         self._host = Host(config)
         self._thread = LoopThread(teardown=self._host.close)
@@ -57,7 +58,7 @@ class Connection:
 
     @property
     def environment(self) -> Environment:
-        return Environment(self.transport, self.directory, gate=self.gate)
+        return Environment(self.transport, self.directory, gate=self.gate, profile=self._profile)
 
     @property
     def loop(self) -> asyncio.AbstractEventLoop:
@@ -101,19 +102,22 @@ class Peer:
 
     Args:
         initial_peers: addresses of running peers, of which one must answer. With none, a new network begins.
+        name: what the run's watchers see this peer as. By default they see the end of its id.
         host_maddrs: where to listen. By default loopback, or every interface if an initial peer is elsewhere.
         announce_maddrs: where others should dial, if that is not where this peer listens.
         identity_path: a key file, made if missing, that keeps the peer id over restarts.
         client_mode: True accepts no connections, False trusts that others can connect, None finds out.
         upnp: ask the router to forward the port.
         startup_timeout: seconds to wait for an initial peer.
-        **options: `use_relay`, `use_auto_relay` and `refresh_period`, as for `collabopt bootstrap`.
+        **options: `upload_mbit` and `download_mbit` cap the traffic of runs. `use_relay`, `use_auto_relay`
+            and `refresh_period` are as for `collabopt bootstrap`.
     """
 
     def __init__(
         self,
         initial_peers: Addresses = (),
         *,
+        name: str | None = None,
         host_maddrs: Addresses = None,
         announce_maddrs: Addresses = None,
         identity_path: str | os.PathLike[str] | None = None,
@@ -124,6 +128,7 @@ class Peer:
     ) -> None:
         self._config = PeerConfig.checked(
             initial_peers=initial_peers,
+            name=name,
             host_maddrs=host_maddrs,
             announce_maddrs=announce_maddrs,
             identity_path=identity_path,
@@ -194,6 +199,7 @@ class Peer:
 
     @property
     def peer_id(self) -> str:
+        """What others know this peer by, as in `RoundReport.samples`."""
         return self._connect().transport.contact.id
 
     def start(self) -> Self:

@@ -95,7 +95,8 @@ def _train(path, orders, index, size, clock_error, peer_options, options):
     journal.write("joined", peer_id=peer.peer_id)
     for seed in range(index << 20, (index + 1) << 20):
         order, *details = orders.recv() if orders.poll(0.004) else ["none"]
-        loss_of(model, seed, size).backward()
+        (loss := loss_of(model, seed, size)).backward()
+        opt.report(loss=loss)
         if order == "arm":
             _arm(opt, journal, *details)
         elif order == "poison":

@@ -20,6 +20,7 @@ TIMED = [
     "peers",
     "nodes",
     "robust",
+    "watching",
 ]
 """These need a quiet machine."""
 UNTIMED = ["memory", "compression", "diloco", "attacks"]

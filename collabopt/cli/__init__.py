@@ -9,6 +9,7 @@ import typer
 
 from collabopt.cli.bootstrap import bootstrap
 from collabopt.cli.create import create
+from collabopt.cli.dashboard import dashboard
 from collabopt.cli.demo import demo
 from collabopt.cli.doctor import doctor
 from collabopt.cli.export import export
@@ -17,8 +18,9 @@ from collabopt.cli.join import join
 from collabopt.cli.options import Command, dashed
 from collabopt.cli.output import log_to_stderr
 from collabopt.cli.run_options import PastedCommand
+from collabopt.cli.status import status
 from collabopt.errors import CollaboptError
-from collabopt.volunteer.text import plain
+from collabopt.text import plain
 
 app = typer.Typer(
     add_completion=False,
@@ -31,6 +33,8 @@ app.command()(demo)
 app.command(cls=Command)(create)
 app.command(cls=Command)(invite)
 app.command(cls=PastedCommand)(join)
+app.command(cls=PastedCommand)(status)
+app.command(cls=PastedCommand)(dashboard)
 app.command(cls=PastedCommand)(export)
 app.command(cls=Command)(bootstrap)
 app.command(cls=Command)(doctor)

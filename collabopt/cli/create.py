@@ -41,6 +41,7 @@ def create(
     checkpoint_every: shared.CheckpointEvery = "10m",
     keep: shared.Keep = 3,
     train: Annotated[bool, typer.Option("--train", help="Contribute batches too, as `join` does.")] = False,
+    name: shared.Name = None,
     data: shared.Data = None,
     device: shared.Device = None,
     nproc: shared.Nproc = None,
@@ -73,6 +74,7 @@ def create(
             limit = shared.bytes_of(max_download)
             resources = Resources(shared.absolute(data), limit, train, device, nproc, threads, batch_size)
             network = shared.network_of(
+                name=name,
                 initial_peers=initial_peers,
                 host_maddrs=host_maddrs,
                 announce_maddrs=announce_maddrs,

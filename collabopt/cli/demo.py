@@ -27,6 +27,9 @@ def demo(
     config: Annotated[
         Path | None, typer.Option(metavar="FILE", help="A TOML file of settings. Flags override it.")
     ] = None,
+    dashboard: Annotated[
+        bool, typer.Option("--dashboard", help="Watch it in a browser, for as long as it runs.")
+    ] = False,
     as_json: AsJson = False,
 ) -> None:
     """Train a small transformer with a swarm on this machine.
@@ -48,7 +51,7 @@ def demo(
                 from collabopt.codecs import resolve_codec
 
                 resolve_codec(settings.codec)
-            outcome = run_demo(settings, content)
+            outcome = run_demo(settings, content, dashboard=dashboard)
     except KeyboardInterrupt:
         typer.echo("Stopped.", err=True)
         raise typer.Exit(INTERRUPTED) from None

@@ -12,7 +12,7 @@ from collabopt.cli.output import print_result
 from collabopt.cli.signals import INTERRUPTED, ended_at_once, interrupted_once
 from collabopt.errors import ConfigError
 from collabopt.net.platforms import require_supported_system
-from collabopt.volunteer.text import plain
+from collabopt.text import plain
 
 if TYPE_CHECKING:
     from collabopt.volunteer.tokens import Desk

@@ -11,7 +11,7 @@ from collabopt.cli.output import print_result
 from collabopt.cli.signals import ended_at_once, interrupted_firmly
 from collabopt.errors import ConfigError
 from collabopt.net.platforms import require_supported_system
-from collabopt.volunteer.text import plain
+from collabopt.text import plain
 
 if TYPE_CHECKING:
     from collabopt.volunteer.joining import Volunteer
@@ -27,6 +27,7 @@ def join(
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Say what would be trained, downloaded and used, and stop.")
     ] = False,
+    name: shared.Name = None,
     data: shared.Data = None,
     device: shared.Device = None,
     nproc: shared.Nproc = None,
@@ -71,6 +72,7 @@ def join(
             limit, trains = shared.bytes_of(max_download), not no_train
             resources = Resources(shared.absolute(data), limit, trains, device, nproc, threads, batch_size)
             network = shared.network_of(
+                name=name,
                 initial_peers=initial_peers,
                 host_maddrs=host_maddrs,
                 announce_maddrs=announce_maddrs,

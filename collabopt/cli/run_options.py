@@ -1,4 +1,4 @@
-"""The flags that `create`, `join`, `invite` and `export` share, and what they become."""
+"""The flags that the commands of a run share, and what they become."""
 
 import math
 import os
@@ -64,6 +64,9 @@ HostMaddrs = Annotated[list[str] | None, typer.Option(metavar="ADDRESS...", help
 AnnounceMaddrs = Annotated[
     list[str] | None,
     typer.Option(metavar="ADDRESS...", help="Where others dial, if that is not where this peer listens."),
+]
+Name = Annotated[
+    str | None, typer.Option("--name", metavar="NAME", help="What the run's leaderboard calls this peer.")
 ]
 Upnp = Annotated[bool, typer.Option("--upnp", help="Ask the router to forward the port.")]
 StartupTimeout = Annotated[float, typer.Option(metavar="SECONDS", help="How long to wait for a first peer.")]

@@ -1,5 +1,6 @@
 """Who takes part in the demo, and where they find its settings and text."""
 
+RUN_ID = "demo"
 FOUNDER, NODE, LATECOMER = "laptop", "node", "latecomer"
 RANKS = {FOUNDER: 1, NODE: 2, LATECOMER: 1}
 

@@ -5,16 +5,20 @@ from contextlib import ExitStack
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from collabopt.demo.cast import FOUNDER, LATECOMER, NODE, RANKS, SETTINGS_FILE, TEXT_FILE
-from collabopt.demo.events import Joined, Listening, Round
+from collabopt.dashboard.browser import open_page
+from collabopt.demo.cast import FOUNDER, LATECOMER, NODE, RANKS, RUN_ID, SETTINGS_FILE, TEXT_FILE
+from collabopt.demo.events import Joined, Listening, Round, Serving
 from collabopt.demo.gates import EVERYONE_IN, NETWORK, Gate
 from collabopt.demo.outcome import Outcome
 from collabopt.demo.processes import Processes
 from collabopt.demo.progress import Narrator
 from collabopt.demo.settings import DemoSettings
 
+LAST_LOOK_SECONDS = 2.5
+"""For the page to show the last round, which it keeps once the demo has ended."""
 
-def run_demo(settings: DemoSettings, text: bytes) -> Outcome:
+
+def run_demo(settings: DemoSettings, text: bytes, *, dashboard: bool = False) -> Outcome:
     began = time.monotonic()
     with ExitStack() as stack:
         temporary = TemporaryDirectory(prefix="collabopt-demo-", ignore_cleanup_errors=True)
@@ -28,7 +32,7 @@ def run_demo(settings: DemoSettings, text: bytes) -> Outcome:
         narrator = stack.enter_context(Narrator(settings.last_epoch))
         narrator.say(f"Starting a bootstrap peer and {len(RANKS)} trainers, on {len(text):,} bytes of text")
         _start(processes, folder)
-        outcome = _direct(processes, gates, narrator, settings)
+        outcome = _direct(processes, gates, narrator, settings, dashboard)
     outcome.seconds = time.monotonic() - began
     return outcome
 
@@ -42,7 +46,7 @@ def _start(processes: Processes, folder: Path) -> None:
 
 
 def _direct(
-    processes: Processes, gates: dict[str, Gate], narrator: Narrator, settings: DemoSettings
+    processes: Processes, gates: dict[str, Gate], narrator: Narrator, settings: DemoSettings, dashboard: bool
 ) -> Outcome:
     outcome, events = Outcome(settings), processes.events()
     while not outcome.complete:
@@ -50,6 +54,13 @@ def _direct(
         outcome.record(name, event)
         narrator.tell(name, event)
         match event:
+            case Listening() if dashboard:
+                gates[NETWORK].open(event.addresses[0])
+                run = ("--initial-peers", event.addresses[0], "--run-id", RUN_ID)
+                processes.start("dashboard", "collabopt", "dashboard", *run, "--json")
+            case Serving():
+                open_page(event.url)
+                gates[FOUNDER].open()
             case Listening():
                 gates[NETWORK].open(event.addresses[0])
                 gates[FOUNDER].open()
@@ -59,4 +70,6 @@ def _direct(
                 gates[LATECOMER].open()
             case Joined() if name == LATECOMER:
                 gates[EVERYONE_IN].open()
+    if dashboard:
+        time.sleep(LAST_LOOK_SECONDS)
     return outcome

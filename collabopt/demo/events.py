@@ -13,6 +13,12 @@ class Listening(BaseModel):
     addresses: list[str]
 
 
+class Serving(BaseModel):
+    """As `collabopt dashboard --json` prints it."""
+
+    url: str
+
+
 class Joined(BaseModel):
     peer_id: str
     joined_at: int
@@ -46,7 +52,7 @@ class Failed(BaseModel):
     cause: str
 
 
-Event = Listening | Joined | Round | Scored | Finished | Failed
+Event = Listening | Serving | Joined | Round | Scored | Finished | Failed
 _EVENT: TypeAdapter[Event] = TypeAdapter(Event)
 
 

@@ -6,7 +6,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TimeElapsedColumn
 
 from collabopt.demo.cast import FOUNDER, RANKS
-from collabopt.demo.events import Event, Joined, Listening, Round, Scored
+from collabopt.demo.events import Event, Joined, Listening, Round, Scored, Serving
 
 EPOCH_LINES = 10
 
@@ -33,6 +33,8 @@ class Narrator:
         match event:
             case Listening():
                 self.say(f"The bootstrap peer listens at {event.addresses[0].partition('/p2p/')[0]}")
+            case Serving():
+                self.say(f"The dashboard is at {event.url}")
             case Joined() if name == FOUNDER:
                 self.say(f"The {name} has founded the run")
             case Joined():

@@ -1,6 +1,7 @@
 """One rank of one of the demo's peers: an ordinary training loop, which also reports and waits at gates."""
 
 import copy
+import math
 import os
 import sys
 import threading
@@ -15,7 +16,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 import collabopt
-from collabopt.demo.cast import FOUNDER, LATECOMER, RANKS, SETTINGS_FILE, TEXT_FILE
+from collabopt.demo.cast import FOUNDER, LATECOMER, RANKS, RUN_ID, SETTINGS_FILE, TEXT_FILE
 from collabopt.demo.events import Finished, Joined, Round, Scored, report
 from collabopt.demo.gates import EVERYONE_IN, NETWORK, wait_at
 from collabopt.demo.settings import DemoSettings
@@ -42,7 +43,7 @@ def train(folder: Path, name: str) -> None:
         )
         wrapped = DistributedDataParallel(model)
 
-    peer = collabopt.Peer(initial_peers=[wait_at(folder, NETWORK)])
+    peer = collabopt.Peer(initial_peers=[wait_at(folder, NETWORK)], name=name)
     with ExitStack() as leaving:
         if rank == 0:
             leaving.enter_context(peer)  # Only a leader's peer ever runs.
@@ -60,13 +61,14 @@ def train(folder: Path, name: str) -> None:
                 wait_at(folder, EVERYONE_IN)
             loss = next_byte_loss(wrapped, next(batches))
             loss.backward()  # type: ignore[no-untyped-call]
+            opt.report(loss=loss)
             opt.step()
             opt.zero_grad()
             if name == FOUNDER and opt.local_epoch != epoch and (last := opt.last_round):
                 report(
                     Round(
                         epoch=last.epoch,
-                        training_loss=loss.item(),
+                        training_loss=last.figures.get("loss", math.nan),
                         samples=last.samples,
                         bytes_sent=last.bytes_sent,
                     )
@@ -88,7 +90,7 @@ def join(
 ) -> Any:
     options: dict[str, Any] = {
         "peer": peer,
-        "run_id": "demo",
+        "run_id": RUN_ID,
         "batch_size_per_step": settings.batch_size,
         # The largest `min_peers` among the members holds, so every round has a share from each of them.
         "min_peers": len(RANKS) if name == LATECOMER else len(RANKS) - 1,

@@ -13,7 +13,7 @@ from collabopt.integrations.options import Options
 from collabopt.optim.base import check_optimizer
 from collabopt.optim.ddp.optimizer import DDPOptimizer
 from collabopt.optim.state.model import Inventory
-from collabopt.optim.wrapper import OptimizerWrapper
+from collabopt.optim.wrapper import OptimizerWrapper, evaluated
 
 
 class DeferredOptimizer(OptimizerWrapper):
@@ -78,12 +78,9 @@ class DeferredOptimizer(OptimizerWrapper):
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         node, loss = self._joined, None
-        if closure is not None:
-            with torch.enable_grad():
-                loss = closure()
+        loss = evaluated(closure)
         samples, self._samples = self._samples, 0
-        skipped = all(p.grad is None for group in self.param_groups for p in group["params"])
-        if not skipped and not self._finished:
+        if self._has_gradients() and not self._finished:
             given = self._options.for_optimizer.get("batch_size_per_step")
             node.step(batch_size=given or self._mean_over_ranks(samples) or None)
         return loss

@@ -21,7 +21,7 @@ from collabopt.optim.settings import Positive
 from collabopt.optim.state.buffers import Buffers
 from collabopt.optim.state.model import Inventory
 from collabopt.optim.state.schedule import SchedulerLike
-from collabopt.optim.wrapper import OptimizerWrapper
+from collabopt.optim.wrapper import OptimizerWrapper, evaluated
 from collabopt.peer import Peer
 
 if TYPE_CHECKING:
@@ -170,6 +170,7 @@ class HivemindOptimizer(OptimizerWrapper):
 
     @property
     def run_id(self) -> str:
+        """The run's name, as it was given."""
         return self._settings.run_id
 
     @property
@@ -195,10 +196,7 @@ class HivemindOptimizer(OptimizerWrapper):
     def step(self, closure: Callable[[], Any] | None = None, *, batch_size: int | None = None) -> Any:
         """Count one local batch, whose mean gradients are in `.grad`. It blocks as hivemind's does."""
         samples = batch_size_of(batch_size, self._settings.batch_size_per_step)
-        loss = None
-        if closure is not None:
-            with torch.enable_grad():
-                loss = closure()
+        loss = evaluated(closure)
         self._processes.refuse_if_closed()
         if self._before_load.are_still_there():
             self._buffers.restore()

@@ -9,6 +9,7 @@ from pydantic import Field, PlainValidator, model_validator
 
 from collabopt.config import Config
 from collabopt.net.addresses import Address, parse_announce_maddrs, parse_host_maddrs, parse_initial_peers
+from collabopt.protocol.news import MAX_NAME
 
 LOWEST_CAP = 0.5
 """In Mbit/s. Below it, one chunk would take longer than other peers wait for it."""
@@ -20,6 +21,7 @@ class PeerConfig(Config):
     initial_peers: Annotated[tuple[Address, ...], PlainValidator(parse_initial_peers)] = ()
     host_maddrs: Annotated[tuple[Address, ...], PlainValidator(parse_host_maddrs)] = ()
     announce_maddrs: Annotated[tuple[Address, ...], PlainValidator(parse_announce_maddrs)] = ()
+    name: str | None = None
     identity_path: Path | None = None
     client_mode: bool | None = None
     upnp: bool = False
@@ -32,6 +34,8 @@ class PeerConfig(Config):
 
     @model_validator(mode="after")
     def _agree(self) -> Self:
+        if self.name is not None and not (len(self.name) <= MAX_NAME and self.name.isprintable()):
+            raise ValueError(f"name={self.name!r} cannot work: give up to {MAX_NAME} printable characters.")
         if self.client_mode and (self.host_maddrs or self.announce_maddrs):
             raise ValueError(
                 "client_mode=True accepts no connections, so host_maddrs and announce_maddrs cannot apply. "

@@ -12,14 +12,16 @@ import torch
 from collabopt.errors import ConfigError
 from collabopt.optim import checkpoint
 from collabopt.optim.engine.core import Engine
+from collabopt.optim.engine.figures import checked_figures
 from collabopt.optim.gradients import OldGradients
 from collabopt.optim.membership import Membership
 from collabopt.optim.misuse import Watch, check_steps_alone
 from collabopt.optim.precision import without_autocast
+from collabopt.optim.profile import profile_of
 from collabopt.optim.report import RoundReport
 from collabopt.optim.settings import RunSettings
 from collabopt.optim.state.global_copies import GlobalCopies
-from collabopt.optim.wrapper import OptimizerWrapper
+from collabopt.optim.wrapper import OptimizerWrapper, evaluated
 from collabopt.peer import Peer
 from collabopt.protocol.records import Head
 
@@ -80,7 +82,12 @@ class SwarmOptimizer(OptimizerWrapper):
     """One process's member of a run."""
 
     def __init__(
-        self, optimizer: torch.optim.Optimizer, engine: Engine, peer: Peer, settings: RunSettings
+        self,
+        model: torch.nn.Module,
+        optimizer: torch.optim.Optimizer,
+        engine: Engine,
+        peer: Peer,
+        settings: RunSettings,
     ) -> None:
         super().__init__(optimizer)
         self._engine, self._settings = engine, settings
@@ -88,7 +95,7 @@ class SwarmOptimizer(OptimizerWrapper):
         self._before_load = OldGradients()
         self._watch = Watch(self.param_groups, scheduled=_steps_a_schedule(engine))
         self._membership = Membership(
-            peer._connect(), settings.run_id, engine, may_found=not settings.join_only
+            peer._connect(), settings.run_id, engine, profile_of(model), may_found=not settings.join_only
         )
         self._leave = weakref.finalize(self, self._membership.stop)
         try:
@@ -96,9 +103,11 @@ class SwarmOptimizer(OptimizerWrapper):
         except BaseException:
             self.shutdown()
             raise
+        engine.untold.clear()
 
     @property
     def run_id(self) -> str:
+        """The run's name, as it was given."""
         return self._settings.run_id
 
     @property
@@ -122,10 +131,7 @@ class SwarmOptimizer(OptimizerWrapper):
         It blocks while a round runs, and while the target is met but peers are missing.
         """
         samples = batch_size_of(batch_size, self._settings.batch_size_per_step)
-        loss = None
-        if closure is not None:
-            with torch.enable_grad():
-                loss = closure()
+        loss = evaluated(closure)
         self._step(samples)
         return loss
 
@@ -133,14 +139,26 @@ class SwarmOptimizer(OptimizerWrapper):
         """With `None`, drop the batch and undo what it did to the buffers."""
         if self._engine.place.torn and not self.load_state_from_peers():
             self.load_state_dict(self.state_dict())
+        # With no gradients, a step that follows an interrupted one only goes on waiting.
         if self._before_load.are_still_there() or (self._interrupted and not self._has_gradients()):
             samples = None
         with self._watch.step(self.param_groups):
             self._membership.drive(self._engine.step(samples))
+        self._tell_rounds()
 
-    def _has_gradients(self) -> bool:
-        """Without any, a step that follows an interrupted one only goes on waiting."""
-        return any(p.grad is not None for group in self.param_groups for p in group["params"])
+    def _tell_rounds(self) -> None:
+        untold, on_round = self._engine.untold, self._settings.on_round
+        while untold:
+            report = untold.popleft()
+            if on_round is not None:
+                on_round(report)
+
+    def report(self, /, **figures: float | torch.Tensor) -> None:
+        """Give figures of the batch that the next `step()` counts, as in `opt.report(loss=loss)`.
+
+        The swarm averages each by samples. The means appear in `last_round.figures`, and to watchers.
+        """
+        self._engine.place.figures.report(checked_figures(figures))
 
     def _follow(self, seconds: float) -> None:
         """In place of `step`, for a member that does not train: apply what is committed within that time."""
@@ -148,6 +166,7 @@ class SwarmOptimizer(OptimizerWrapper):
         with place.lock:
             place.lock.wait_for(lambda: place.has_due(place.head.epoch), seconds)
         self._membership.drive(self._engine.join())
+        self._tell_rounds()
 
     @property
     def _head(self) -> Head:

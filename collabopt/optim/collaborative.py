@@ -12,6 +12,7 @@ from collabopt.optim.engine.core import Engine, first_head
 from collabopt.optim.engine.pace import Pace
 from collabopt.optim.engine.place import Place
 from collabopt.optim.methods.accumulation import Accumulation
+from collabopt.optim.report import RoundReport
 from collabopt.optim.settings import CollaborativeSettings
 from collabopt.optim.state.access import access_to
 from collabopt.optim.state.buffers import Buffers
@@ -45,6 +46,7 @@ class CollaborativeOptimizer(SwarmOptimizer):
         offload_optimizer: keep the optimizer's state, and fp32 master weights, on the CPU.
         aggregator: mean, or clip or centered_clip, which withstand a minority of bad peers.
         join_only: fail rather than found the run.
+        on_round: called with the `RoundReport` of each round that a `step()` applies, as that step ends.
     """
 
     def __init__(
@@ -64,6 +66,7 @@ class CollaborativeOptimizer(SwarmOptimizer):
         overlap: bool = False,
         offload_optimizer: bool = False,
         join_only: bool = False,
+        on_round: Callable[[RoundReport], object] | None = None,
         **unknown: Any,
     ) -> None:
         check_parts(optimizer, peer)
@@ -78,11 +81,12 @@ class CollaborativeOptimizer(SwarmOptimizer):
             overlap=overlap,
             offload_optimizer=offload_optimizer,
             join_only=join_only,
+            on_round=on_round,
             **unknown,
         )
         with undone_on_failure(optimizer):
             engine = collaborative_engine(model, optimizer, scheduler, settings)
-            super().__init__(optimizer, engine, peer, settings)
+            super().__init__(model, optimizer, engine, peer, settings)
 
 
 def collaborative_engine(

@@ -16,6 +16,7 @@ from collabopt.optim.engine.place import Place
 from collabopt.optim.methods.fragments import cut
 from collabopt.optim.methods.turns import Turns
 from collabopt.optim.misuse import check_steps_alone
+from collabopt.optim.report import RoundReport
 from collabopt.optim.settings import DiLoCoSettings
 from collabopt.optim.state.access import access_to
 from collabopt.optim.state.buffers import Buffers
@@ -51,6 +52,7 @@ class DiLoCo(SwarmOptimizer):
         scheduler, max_grad_norm: they apply to each local step.
         aggregator: mean, or clip or centered_clip, which withstand a minority of bad peers.
         join_only: fail rather than found the run.
+        on_round: called with the `RoundReport` of each round that a `step()` applies, as that step ends.
     """
 
     def __init__(
@@ -72,6 +74,7 @@ class DiLoCo(SwarmOptimizer):
         scheduler: SchedulerLike | None = None,
         max_grad_norm: float | None = None,
         join_only: bool = False,
+        on_round: Callable[[RoundReport], object] | None = None,
         **unknown: Any,
     ) -> None:
         check_parts(optimizer, peer)
@@ -87,11 +90,12 @@ class DiLoCo(SwarmOptimizer):
             aggregator=aggregator,
             max_grad_norm=max_grad_norm,
             join_only=join_only,
+            on_round=on_round,
             **unknown,
         )
         with undone_on_failure(optimizer):
             engine = diloco_engine(model, optimizer, scheduler, settings, outer_optimizer=outer_optimizer)
-            super().__init__(optimizer, engine, peer, settings)
+            super().__init__(model, optimizer, engine, peer, settings)
 
 
 def diloco_engine(

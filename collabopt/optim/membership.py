@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import wait
 from contextlib import closing, contextmanager, suppress
 from contextvars import ContextVar
+from dataclasses import replace
 from weakref import WeakValueDictionary
 
 from collabopt.errors import ConfigError, MismatchError, NetworkError
@@ -17,6 +18,7 @@ from collabopt.optim.engine.method import Waits
 from collabopt.optim.precision import without_autocast
 from collabopt.peer import Connection
 from collabopt.progress import Progress
+from collabopt.protocol.news import Profile
 from collabopt.swarm.member import Member
 from collabopt.swarm.replica import Snapshot
 
@@ -48,13 +50,16 @@ def keep_waiting() -> None:
 
 
 class Membership:
-    def __init__(self, connection: Connection, run_id: str, engine: Engine, *, may_found: bool) -> None:
+    def __init__(
+        self, connection: Connection, run_id: str, engine: Engine, profile: Profile, *, may_found: bool
+    ) -> None:
         if connection.gate is not None and run_id != connection.gate.run.name:
             raise ConfigError(
                 f"This peer was invited to run {connection.gate.run.name!r}, and run_id is {run_id!r}. "
                 "Pass run_id=peer.run_id, or make a plain Peer for another run."
             )
         self._connection, self._run_id, self._engine = connection, run_id, engine
+        self._profile = profile
         self._pid = os.getpid()
         self._member: Member | None = None
         self._may_found, self._left = may_found, False
@@ -88,6 +93,7 @@ class Membership:
     async def _start(self) -> None:
         await self._connection.make_way()
         env = self._connection.environment
+        env = replace(env, profile=self._profile.model_copy(update={"name": env.profile.name}))
         self._network_thread = threading.current_thread()
         self._member = Member(self._run_id, self._engine.mailbox, env, may_found=self._may_found)
         try:

@@ -1,6 +1,6 @@
 """What a user learns about a round."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Self
 
 from collabopt.swarm.history import Entry
@@ -23,6 +23,8 @@ class RoundReport:
     """From the call to the commit."""
     bytes_sent: int
     bytes_received: int
+    figures: dict[str, float] = field(default_factory=dict)
+    """What the contributors gave to `report`, each averaged by samples."""
 
     @classmethod
     def _of(cls, entry: Entry) -> Self:
@@ -37,4 +39,5 @@ class RoundReport:
             seconds=cost.seconds,
             bytes_sent=cost.bytes_sent,
             bytes_received=cost.bytes_received,
+            figures=dict(entry.figures),
         )

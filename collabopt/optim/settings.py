@@ -1,5 +1,6 @@
 """The options of the optimizers."""
 
+from collections.abc import Callable
 from difflib import get_close_matches
 from typing import Annotated, Any, Self
 
@@ -9,6 +10,7 @@ from torch import nn
 
 from collabopt.codecs import Codec, PowerSGD, resolve_codec
 from collabopt.config import Config
+from collabopt.optim.report import RoundReport
 from collabopt.protocol.records import MAX_MEMBERS
 from collabopt.protocol.spec import Aggregator
 
@@ -35,6 +37,7 @@ class RunSettings(Config):
     aggregator: Aggregator
     max_grad_norm: Annotated[float, Field(gt=0)] | None
     join_only: bool
+    on_round: Callable[[RoundReport], object] | None = None
 
     @field_validator("run_id")
     @classmethod

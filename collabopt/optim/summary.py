@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from collabopt.optim.report import RoundReport
+from collabopt.text import one_line
 
 MAX_RATES = 4
 
@@ -32,5 +33,7 @@ def summary_of(wrapper: Any, inner: torch.optim.Optimizer) -> dict[str, object]:
         rows["Its traffic"] = (
             f"{report.bytes_sent / 1e6:.2f} MB sent, {report.bytes_received / 1e6:.2f} MB received"
         )
+        figures = ", ".join(f"{one_line(name)} {value:.4g}" for name, value in report.figures.items())
+        rows["Its figures"] = figures or None
         rows["Commit"] = report.commit[:12]
     return {name: value for name, value in rows.items() if value is not None}

@@ -20,8 +20,18 @@ Method = Callable[..., Any]
 
 def _forwarded(name: str) -> Any:
     return property(
-        lambda self: getattr(self._optimizer, name), lambda self, value: setattr(self._optimizer, name, value)
+        lambda self: getattr(self._optimizer, name),
+        lambda self, value: setattr(self._optimizer, name, value),
+        doc=f"The wrapped optimizer's `{name}`.",
     )
+
+
+def evaluated(closure: Callable[[], Any] | None) -> Any:
+    """What `step` returns: the closure's loss, if there is one."""
+    if closure is None:
+        return None
+    with torch.enable_grad():
+        return closure()
 
 
 class OptimizerWrapper(torch.optim.Optimizer, ABC):
@@ -54,6 +64,7 @@ class OptimizerWrapper(torch.optim.Optimizer, ABC):
         self._optimizer = optimizer
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Raises `ConfigError`: a run's parameters are fixed."""
         if not isinstance(self._optimizer, SimpleNamespace):
             raise ConfigError(
                 "A run's parameters are fixed. Add the group before you wrap the optimizer, on every peer."
@@ -85,6 +96,9 @@ class OptimizerWrapper(torch.optim.Optimizer, ABC):
                 self.load_state_dict(state)
             except StateError as error:
                 raise StateError(f"{os.fspath(path)}: {error}") from None
+
+    def _has_gradients(self) -> bool:
+        return any(p.grad is not None for group in self.param_groups for p in group["params"])
 
     @abstractmethod
     def shutdown(self) -> None: ...

@@ -6,6 +6,7 @@ from pydantic import Field
 
 from collabopt.protocol.contact import Contact, PeerId
 from collabopt.protocol.credentials import MAX_RUN_FILE_BYTES, Denial, Proof, Revocations, Terms
+from collabopt.protocol.news import EventNews, Figures, Means, MemberNews, Profile, Prospect, RoundNews
 from collabopt.protocol.records import (
     MAX_MEMBERS,
     Count,
@@ -15,10 +16,12 @@ from collabopt.protocol.records import (
     Plan,
     Record,
     Samples,
+    Seconds,
 )
 from collabopt.protocol.spec import RunSpec, Text
 
-Seconds = Annotated[float, Field(ge=0, le=1e6)]
+MAX_NEWS = 256
+
 Rate = Annotated[float, Field(gt=0, le=1e13)]
 Square = Annotated[float, Field(ge=0, le=1e100)]
 Standing = Literal["holding", "idle", "founding", "joining"]
@@ -119,6 +122,7 @@ class Join(Record):
     spec: RunSpec | None
     min_peers: Annotated[int, Field(ge=1, le=MAX_MEMBERS)]
     progress: Progress | None
+    profile: Profile = Profile()
 
 
 class Ready(Record):
@@ -126,6 +130,7 @@ class Ready(Record):
     attempt: Count
     samples: Samples
     hyperparameters: Hyperparameters
+    figures: Means = Field(default_factory=dict)
 
 
 class Evidence(Record):
@@ -224,6 +229,7 @@ class Commit(Record):
     type: Literal["commit"] = "commit"
     attempt: Count
     digest: Digest
+    figures: Figures = Field(default_factory=dict)
 
 
 class Abort(Record):
@@ -242,6 +248,8 @@ class Excluded(Record):
 
 
 class Bye(Record):
+    """A member that leaves of its own accord sends it too, with no successor."""
+
     type: Literal["bye"] = "bye"
     successor: Contact | None
 
@@ -305,11 +313,41 @@ class Logged(Record):
     type: Literal["logged"] = "logged"
     plan: Plan
     digest: Digest
+    figures: Figures = Field(default_factory=dict)
 
 
 class LogEnd(Record):
     type: Literal["log_end"] = "log_end"
     outcome: Literal["complete", "trimmed", "forked"]
+
+
+# A watcher's stream
+
+
+class Look(Record):
+    """The coordinator sends a `View`, and any other member an `Answer` that names it."""
+
+    type: Literal["look"] = "look"
+
+
+class View(Record):
+    type: Literal["view"] = "view"
+    term: Count
+    """Tells this coordinator's serial numbers and clock from another's."""
+    at: Count
+    head: Head | None
+    prospect: Prospect
+    members: Annotated[tuple[MemberNews, ...], Field(fail_fast=True, max_length=MAX_MEMBERS)]
+    """The coordinator is first."""
+    expected: Annotated[tuple[PeerId, ...], Field(fail_fast=True, max_length=MAX_MEMBERS)]
+    """The last coordinator's members that have yet to come over."""
+    rounds: Annotated[tuple[RoundNews, ...], Field(fail_fast=True, max_length=MAX_NEWS)]
+    events: Annotated[tuple[EventNews, ...], Field(fail_fast=True, max_length=MAX_NEWS)]
+    """Both hold what this stream has not yet carried."""
+
+    @property
+    def last_serial(self) -> int:
+        return max([0, *(each.serial for each in self.rounds), *(each.serial for each in self.events)])
 
 
 Message = (
@@ -344,4 +382,6 @@ Message = (
     | Fetch
     | Logged
     | LogEnd
+    | Look
+    | View
 )

@@ -13,9 +13,11 @@ from collabopt.protocol.contact import Contact
 DIGEST_BYTES = 16
 MAX_MEMBERS = 1024
 MAX_HYPERPARAMETERS = 1 << 15
+MAX_SECONDS = 1e6
 
 Count = Annotated[int, Field(ge=0, lt=1 << 62)]
 Samples = Annotated[int, Field(ge=0, lt=1 << 40)]
+Seconds = Annotated[float, Field(ge=0, le=MAX_SECONDS)]
 Digest = Annotated[bytes, Field(min_length=DIGEST_BYTES, max_length=DIGEST_BYTES)]
 Hyperparameters = Annotated[tuple[float, ...], Field(fail_fast=True, max_length=MAX_HYPERPARAMETERS)]
 

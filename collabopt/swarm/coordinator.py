@@ -10,13 +10,16 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 
 from collabopt.protocol.contact import Contact
-from collabopt.protocol.messages import Bye, Done, Failed, Join, Level, Progress, Ready, Refusal, Roster, Sync
+from collabopt.protocol.messages import Bye, Done, Failed, Join, Level, Progress, Ready, Roster, Sync
+from collabopt.protocol.news import Happening
 from collabopt.protocol.records import MAX_MEMBERS, Head, Record, best_history
 from collabopt.protocol.spec import RunSpec
-from collabopt.swarm.allreduce import codec_for
 from collabopt.swarm.donor import drain
+from collabopt.swarm.door import Door
 from collabopt.swarm.environment import now
+from collabopt.swarm.gallery import Gallery
 from collabopt.swarm.hearsay import credible
+from collabopt.swarm.journal import Journal
 from collabopt.swarm.link import Link, PeerError
 from collabopt.swarm.network import SILENCE, TICK, Network
 from collabopt.swarm.roll import Attendee, Roll
@@ -27,8 +30,6 @@ log = logging.getLogger(__name__)
 
 MAX_REPORT_BYTES = 512 << 10
 DONORS = 4
-TRUSTED_SEATS = 64
-"""Contributors cannot take the last so many."""
 OUTBOUND_WAIT = 3 * TICK
 """How long a new coordinator waits for a survivor that it cannot ask whether it is alive."""
 REDIAL_SECONDS, LONGEST_REDIAL_SECONDS = 2.0, 300.0
@@ -43,13 +44,17 @@ class Coordinator:
         network: Network,
         spec: RunSpec | None,
         survivors: Sequence[Contact],
+        journal: Journal,
         on_lost: Callable[[Contact], None],
         on_error: Callable[[BaseException], None],
     ) -> None:
         self._network, self._own_spec, self._on_lost = network, spec, on_lost
         self._tasks = Tasks(on_error)
-        self._roll = Roll()
-        self._rounds = Rounds(self._roll, network.me, first_attempt=network.env.random.getrandbits(48))
+        self._roll, term = Roll(journal), network.env.random.getrandbits(48)
+        self._rounds = Rounds(self._roll, network.me, first_attempt=term)
+        self.gallery = Gallery(
+            self._roll, self._rounds, term, lambda: self.spec, lambda: [c.id for c in self._awaited]
+        )
         # A survivor may have seen a commit that we did not, so no round starts before each has reported.
         self._awaited = {c: now() + (SILENCE if c.addresses else OUTBOUND_WAIT) for c in survivors}
         self._roster_due: float | None = None
@@ -57,6 +62,7 @@ class Coordinator:
         self._paused = False
         self._news = asyncio.Event()
         self._changed = Signal()
+        self._door = Door(network.me, self._roll, self._changed, lambda: self.spec, self._remove)
         self.resigned = False
         self._tasks.spawn(self._keep_time())
         self._tasks.spawn(self._keep_deciding())
@@ -81,79 +87,35 @@ class Coordinator:
 
     async def attend(self, link: Link, join: Join) -> None:
         """Serve one member's control stream until it ends."""
-        if refusal := await self._vet(link, join):
+        if refusal := await self._door.vet(link, join):
             link.send(refusal)
             return
         member = Attendee(link, join, None if join.progress is None else credible(join.progress, link))
         self._admit(member)
         dialling = self._tasks.spawn(self._try_dialling(member))
+        cause = "its stream has ended"
         try:
             while True:
-                message = await link.receive(Progress, Ready, Done, Failed, limit=MAX_REPORT_BYTES)
+                message = await link.receive(Progress, Ready, Done, Failed, Bye, limit=MAX_REPORT_BYTES)
+                if isinstance(message, Bye):
+                    self._remove(member, "", "left")
                 if self._roll.attendees.get(member.id) is not member:
                     return
                 self._handle(member, message)
                 if not link.trusted:
                     await drain(link)  # or it could make us queue answers that it never reads
         except PeerError as error:
-            if self._roll.attendees.get(member.id) is member and not self.resigned:
-                log.info("Lost %s", error)
+            cause = error.cause
         finally:
             dialling.cancel()
-            self._remove(member)
-
-    async def _vet(self, link: Link, join: Join) -> Refusal | None:
-        if join.contact.id != link.remote or (join.spec is None) != (join.progress is None):
-            raise PeerError(link.remote, "sent a request to join that contradicts itself", bad_input=True)
-        twin = self._roll.attendees.get(link.remote)
-        if twin and twin.join.incarnation != join.incarnation and await self._is_alive(twin):
-            return Refusal(cause="identity")
-        if not await self._has_seat(link):
-            return Refusal(cause="seats")
-        if self.resigned:
-            return Refusal(cause="not_leading")
-        if len(self._roll.attendees) >= MAX_MEMBERS - (0 if link.trusted else TRUSTED_SEATS):
-            return Refusal(cause="full")
-        if join.spec is not None:
-            if self.spec is not None and join.spec.id != self.spec.id:
-                return Refusal(cause="mismatch", spec=self.spec)
-            try:
-                for name in {section.codec for section in join.spec.sections}:
-                    codec_for(name)
-            except ValueError:
-                raise PeerError(link.remote, "uses a codec that we lack", bad_input=True) from None
-        return None
-
-    async def _has_seat(self, link: Link) -> bool:
-        """One token must not become many voices. A holder that restarts under a new id gets its seat back."""
-        if (grant := link.grant) is None or link.remote == self._network.me:
-            return True
-
-        def others() -> list[Attendee]:
-            return [m for m in self._roll.attendees.values() if m.link.grant == grant and m.id != link.remote]
-
-        if len(seated := others()) >= grant.seats:
-            for member, alive in zip(seated, await asyncio.gather(*map(self._is_alive, seated)), strict=True):
-                if not alive:
-                    self._remove(member)
-        return len(others()) < grant.seats
-
-    async def _is_alive(self, member: Attendee) -> bool:
-        """Tells a second process with a member's key from its restart, whose old stream says nothing more."""
-        if member.id == self._network.me:
-            return True
-        for _ in range(2):  # the first bytes may have been on their way when it died
-            heard, deadline = member.link.bytes_received, now() + SILENCE
-            while member.link.bytes_received == heard:
-                if self._roll.attendees.get(member.id) is not member or now() > deadline:
-                    return False
-                await self._changed.wait(TICK)
-        return True
+            self._remove(member, cause)
 
     def _admit(self, member: Attendee) -> None:
         if previous := self._roll.attendees.get(member.id):
-            self._remove(previous)
+            self._remove(previous, "it has connected anew")
         self._roll.attendees[member.id] = member
+        if all(peer.id != member.id for peer in self._awaited) and member.id != self._network.me:
+            self._roll.note("joined", member, "", now())
         self._awaited = {peer: until for peer, until in self._awaited.items() if peer.id != member.id}
         if member.id == self._network.me:
             # First in the roster, so that members who lose touch ask us before anyone else.
@@ -164,7 +126,7 @@ class Coordinator:
             # Contributors that came before any trusted trainer could not be checked. They will ask again.
             for early in [m for m in self._roll.attendees.values() if m.join.spec and not m.trusted]:
                 if early.join.spec and early.join.spec.id != spec.id:
-                    self._remove(early)
+                    self._remove(early, "its model or settings differ from the run's")
         self._send_roster([member])
         self._members_changed()
 
@@ -183,9 +145,12 @@ class Coordinator:
                 await asyncio.sleep(pause)
                 pause = min(2 * pause, LONGEST_REDIAL_SECONDS)
 
-    def _remove(self, member: Attendee) -> None:
+    def _remove(self, member: Attendee, cause: str, kind: Happening = "lost") -> None:
         member.link.close()
         if self._roll.attendees.get(member.id) is member:
+            if not self.resigned:
+                log.info("%s", f"Lost {member.label}: {cause}" if cause else f"{member.label} has left")
+                self._roll.note(kind, member, cause, now())
             del self._roll.attendees[member.id]
             self._rounds.on_left(member)
             self._on_lost(member.contact)
@@ -236,11 +201,12 @@ class Coordinator:
             await asyncio.sleep(TICK / 2)
             for peer in [peer for peer, until in self._awaited.items() if until <= now()]:
                 del self._awaited[peer]
+                self._roll.journal.note("lost", peer.id, "", "it did not follow the new coordinator", now())
                 self._members_changed()
             if not self._network.overslept():
                 for member in self._rounds.overdue():
                     log.warning("Dropping %s: it is alive, but holds up the round", member.label)
-                    self._remove(member)
+                    self._remove(member, "it was alive, but held up the round")
             self._news.set()
 
     async def _keep_deciding(self) -> None:
@@ -312,7 +278,8 @@ class Coordinator:
     def resign(self, successor: Contact | None = None) -> None:
         """Stop deciding, and send the members on."""
         if not self.resigned:
-            self.resigned = True
+            self.resigned = self._door.closed = True
+            self.gallery.close()
             self._tasks.cancel()
             for member in self._roll.attendees.values():
                 member.link.send(Bye(successor=successor))

@@ -82,7 +82,7 @@ class Donor:
         entries.reverse()
         while entries:
             entry = entries.pop()
-            link.send(Logged(plan=entry.plan, digest=entry.digest))
+            link.send(Logged(plan=entry.plan, digest=entry.digest, figures=entry.figures))
             for phase in entry.result:
                 for payload in phase:
                     link.send(payload)

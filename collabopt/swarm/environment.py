@@ -9,6 +9,7 @@ from typing import Protocol, TypeVar
 
 from collabopt.admission import Gate
 from collabopt.net.interfaces import Directory, Transport
+from collabopt.protocol.news import Profile
 
 T = TypeVar("T")
 
@@ -28,6 +29,7 @@ class Environment:
     """Runs work that would keep the loop from its heartbeats."""
     gate: Gate | None = None
     """This peer's standing, if the run has an owner."""
+    profile: Profile = field(default_factory=Profile)
 
     @property
     def trusted(self) -> bool:

@@ -280,9 +280,8 @@ class Follower:
         ]
         if await self._env.offload(lambda: result_digest(result)) != logged.digest:
             raise PeerError(link.remote, "sent a result that fails its digest", bad_input=True)
-        return Entry(
-            logged.plan, logged.digest, result, Cost(now() - started, 0, link.bytes_received - before)
-        )
+        cost = Cost(now() - started, 0, link.bytes_received - before)
+        return Entry(logged.plan, logged.digest, result, cost, logged.figures)
 
     async def _reload(self, donors: Sequence[Contact], *, forked: bool) -> None:
         if forked:

@@ -1,7 +1,7 @@
 """The recent commits that a member can hand to one who missed them."""
 
 from collections import OrderedDict, deque
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import islice
 
@@ -41,6 +41,7 @@ class Entry:
     digest: bytes
     result: Result
     cost: Cost
+    figures: dict[str, float] = field(default_factory=dict)
 
     @cached_property
     def head(self) -> Head:

@@ -4,35 +4,38 @@ import asyncio
 import logging
 from collections.abc import Awaitable, Callable
 from contextlib import closing, suppress
-from itertools import count
-from math import inf
 
 from collabopt.errors import AdmissionError, MismatchError, NetworkError
 from collabopt.protocol.contact import Contact
-from collabopt.protocol.messages import Ask, Bridge, Fetch, Join, Part, Pin, Refusal, Roster, WantRunFile
+from collabopt.protocol.messages import (
+    Join,
+    Refusal,
+    Roster,
+)
+from collabopt.protocol.records import MAX_SECONDS, Plan
 from collabopt.protocol.spec import RunSpec, explain_mismatch
 from collabopt.swarm.coordinator import Coordinator
-from collabopt.swarm.donor import Bridges, Donor
+from collabopt.swarm.donor import Donor
 from collabopt.swarm.election import Allegiance, Election, Search
 from collabopt.swarm.environment import Environment, now
 from collabopt.swarm.follower import Follower
-from collabopt.swarm.link import Link, LocalLink, PeerError, short
+from collabopt.swarm.journal import Credits, Journal
+from collabopt.swarm.link import Link, LocalLink, PeerError
 from collabopt.swarm.merging import Scout
 from collabopt.swarm.mesh import Mesh
-from collabopt.swarm.network import PATIENCE, SILENCE, TICK, Network
+from collabopt.swarm.network import PATIENCE, TICK, Network
 from collabopt.swarm.replica import Replica, Snapshot
+from collabopt.swarm.seeker import Seeker
 from collabopt.swarm.session import Session
+from collabopt.swarm.switchboard import Switchboard
 from collabopt.swarm.tasks import Signal, Tasks, first_leaf
 from collabopt.swarm.traffic import RightOfWay
-from collabopt.swarm.visits import obtain_charter, serve_run_file
+from collabopt.swarm.visits import obtain_charter
 
 log = logging.getLogger(__name__)
 
 ANNOUNCE_SECONDS = 15.0
 GOODBYE_SECONDS = 0.6
-LONGEST_SEARCH_PAUSE = 3.0
-WAKING_SECONDS = 15.0
-"""After a sleep, old connections are dead and the network may take this long to come back."""
 
 
 class Member:
@@ -50,25 +53,30 @@ class Member:
         self._election = Election(self._network)
         self._mesh = Mesh(self._network)
         self._right_of_way = RightOfWay()
-        self._bridges = Bridges(self._network)
+        self._seeker = Seeker(run_id, self._network, self._election, self._waiting_for)
+        self._switchboard = Switchboard(self._network, self._election, self._mesh, lambda: self._coordinator)
         self._incarnation = env.random.getrandbits(60)
         self._coordinator: Coordinator | None = None
         self._session: Session | None = None
         self._roster: tuple[Contact, ...] = ()
         self._contributors: frozenset[str] = frozenset()
+        self._credits = Credits()
         self._run_spec: RunSpec | None = None
-        self._woke_at = -inf
         self._leaving = False
         self._stop_listening: Callable[[], Awaitable[None]] | None = None
         self._changed = Signal()
         self.error: BaseException | None = None
         self._follower: Follower | None = None
-        self._donor: Donor | None = None
         if replica is not None:
             follower = self._follower = Follower(
-                run_id, replica, env, may_found=may_found, open_link=self._reach, on_change=self._on_change
+                run_id,
+                replica,
+                env,
+                may_found=may_found,
+                open_link=self._switchboard.reach,
+                on_change=self._on_change,
             )
-            self._donor = Donor(
+            self._switchboard.donor = Donor(
                 replica,
                 self._network,
                 lambda: follower.history if follower.has_history else None,
@@ -81,7 +89,7 @@ class Member:
         return tuple(contact.id for contact in self._roster)
 
     async def start(self) -> None:
-        self._stop_listening = await self._network.listen(self._serve)
+        self._stop_listening = await self._network.listen(self._switchboard.serve)
         if self._replica is not None and self._follower is not None:
             loop = asyncio.get_running_loop()
 
@@ -98,10 +106,12 @@ class Member:
         """Leave, after making sure that the others have the last commit that we decided."""
         if self._leaving:
             return
-        self._leaving = True
+        self._leaving = self._switchboard.leaving = True
         if (coordinator := self._coordinator) is not None:
             coordinator.resign()
             await coordinator.seen_off(GOODBYE_SECONDS)
+        elif self._session is not None:
+            self._session.say_goodbye()
         self._tasks.cancel()
         self._changed.notify()
         await self._tasks.join()
@@ -148,7 +158,7 @@ class Member:
 
     def _on_waking(self) -> None:
         log.info("This process was stopped for a while, and checks with the swarm before it goes on")
-        self._woke_at = now()
+        self._seeker.woke_at = now()
         if self._coordinator is not None:
             self._coordinator.resign()
 
@@ -164,7 +174,7 @@ class Member:
         lost: PeerError | None = None
         failures = 0
         while not self._leaving:
-            search = Search(successor) if successor else await self._search(lost)
+            search = Search(successor) if successor else await self._seeker.search(self._roster, lost)
             try:
                 if search.coordinator is None:
                     successor, lost = await self._lead(search, lost), None
@@ -190,49 +200,6 @@ class Member:
         for topic in self._network.topics:
             await self._env.directory.announce(topic, self._election.contact)
 
-    async def _await_trusted(self, lost: PeerError | None) -> Search:
-        """A contributor never leads, however long it is alone."""
-        for turn in count():
-            search = await self._election.search(
-                self._roster,
-                lost.peer if lost else None,
-                skip_lost=bool(lost and lost.silent) and not turn,
-                thorough=True,
-            )
-            if search.coordinator is not None:
-                break
-            why = f" ({search.obstacle})" if search.obstacle else ""
-            self._waiting_for(f"a trusted peer: only those coordinate this run, and none is in reach{why}")
-            await asyncio.sleep(min(TICK * (turn + 1), LONGEST_SEARCH_PAUSE))
-        return search
-
-    async def _search(self, lost: PeerError | None) -> Search:
-        if not self._env.trusted:
-            return await self._await_trusted(lost)
-        others = any(contact.addresses and contact.id != self._network.me for contact in self._roster)
-        while True:
-            began = now()
-            waking = began < self._woke_at + WAKING_SECONDS
-            # A hand-over must not wait for the DHT. The new coordinator looks there straight afterwards.
-            search = await self._election.search(
-                self._roster,
-                lost.peer if lost else None,
-                skip_lost=bool(lost and lost.silent) and not waking,
-                thorough=waking or not self._roster,
-            )
-            # After a sleep, the silence may well be our own.
-            slept = self._woke_at > began or self._network.overslept()
-            if search.coordinator is not None or not (slept or (waking and others and not search.answered)):
-                break
-            await asyncio.sleep(TICK)
-        # The version comes before the credentials, so in an owned run it is any stranger's word.
-        if search.coordinator is None and search.other_version and not self._roster and not self._env.gate:
-            raise MismatchError(
-                f"Run {self._run_id!r} is held by {search.other_version}.\n"
-                "Install the same release of collabopt on every peer, or choose another run_id."
-            )
-        return search
-
     async def _lead(self, search: Search, lost: PeerError | None) -> Contact | None:
         gone = {self._network.me, lost.peer if lost else None}
         answered = {contact.id for contact in search.answered}
@@ -240,14 +207,20 @@ class Member:
         for contact in self._roster:
             self._election.remember(contact)
         spec = self._replica.spec if self._replica else None
-        coordinator = Coordinator(self._network, spec, survivors, self._election.remember, self._fail)
+        journal = Journal(now(), self._credits)
+        journal.note_succession(self.roster, {self._network.me, *(c.id for c in survivors)}, lost, now())
+        if not self._roster:
+            journal.note("joined", self._network.me, self._env.profile.name, "", now())
+        coordinator = Coordinator(
+            self._network, spec, survivors, journal, self._election.remember, self._fail
+        )
         self._coordinator, tasks = coordinator, Tasks(self._fail)
         log.info("This peer coordinates run %r", self._run_id)
         near, far = LocalLink.pair(self._network.me)
         if self._env.gate is not None and self._env.gate.token is not None:
             far.grant = self._env.gate.token.grant
         try:
-            tasks.spawn(coordinator.attend(far, self._join()))
+            tasks.spawn(coordinator.attend(far, self._join(near)))
             Scout(self._run_id, self._network, self._election, coordinator, tasks)
             return await self._attend(self._election.contact, near)
         finally:
@@ -258,16 +231,17 @@ class Member:
 
     async def _follow(self, coordinator: Contact) -> Contact | None:
         with closing(await self._network.open(coordinator)) as link:
-            link.send(self._join())
+            link.send(self._join(link))
             return await self._attend(coordinator, link)
 
-    def _join(self) -> Join:
+    def _join(self, link: Link) -> Join:
         return Join(
             contact=self._env.transport.contact,
             incarnation=self._incarnation,
             spec=self._replica.spec if self._replica else None,
             min_peers=self._replica.min_peers if self._replica else 1,
             progress=self._follower.progress(0) if self._follower else None,
+            profile=self._env.profile.model_copy(update={"round_trip": min(link.round_trip, MAX_SECONDS)}),
         )
 
     async def _attend(self, coordinator: Contact, link: Link) -> Contact | None:
@@ -281,13 +255,24 @@ class Member:
         self._on_roster(allegiance, welcome)
         self._election.follow(allegiance)
         self._session = Session(
-            link, self._env, self._follower, self._spec, self._mesh, self._right_of_way, self._tasks
+            link,
+            self._env,
+            self._follower,
+            self._spec,
+            self._mesh,
+            self._right_of_way,
+            self._tasks,
+            self._credit,
         )
         try:
             bye = await self._session.run(lambda roster: self._on_roster(allegiance, roster))
         finally:
             self._session = None
         return bye.successor if bye.successor and bye.successor.id != self._network.me else None
+
+    def _credit(self, plan: Plan) -> None:
+        if self._coordinator is None:  # which counts every commit, also those in which it has no seat
+            self._credits.add(plan)
 
     def _spec(self) -> RunSpec | None:
         return self._replica.spec if self._replica else self._run_spec
@@ -323,49 +308,6 @@ class Member:
     def _waiting_for(self, what: str | None) -> None:
         if self._replica is not None:
             self._replica.waiting_for(what)
-
-    # Streams
-
-    async def _serve(self, link: Link) -> None:
-        first = await link.receive(Ask, Join, Part, Bridge, Pin, Fetch, WantRunFile, patience=2 * SILENCE)
-        coordinator = self._coordinator
-        match first:
-            case WantRunFile():
-                serve_run_file(link, self._env.gate.charter if self._env.gate else None)
-            case _ if self._env.gate is not None and self._env.gate.charter is None:
-                return  # we cannot know yet who may come in
-            case _ if not self._env.trusted:
-                raise PeerError(link.remote, "asked a contributor for a trusted peer's work", bad_input=True)
-            case Ask():
-                if not self._leaving:
-                    await self._election.answer(link, first)
-            case Join() if coordinator is not None:
-                await coordinator.attend(link, first)
-            case Join():
-                link.send(Refusal(cause="not_leading"))
-            case Part():
-                await self._mesh.serve(link, first)
-            case Bridge() if coordinator is not None and coordinator.contact_of(link.remote):
-                if first.to != self._network.me and (donor := coordinator.contact_of(first.to)):
-                    await self._bridges.carry(link, donor)
-            case Pin() | Fetch() if self._donor is not None:
-                await self._donor.serve(link, first)
-
-    async def _reach(self, donor: Contact) -> Link:
-        """A link to another member: direct if we can, and otherwise through the coordinator."""
-        allegiance = self._election.allegiance
-        if allegiance is None:
-            raise PeerError(donor.id, "out of reach until there is a coordinator")
-        if allegiance.coordinator.id in (donor.id, self._network.me):
-            return await self._network.open(donor)
-        if donor.addresses:
-            try:
-                return await self._network.open(donor)
-            except PeerError as error:
-                log.debug("Trying %s through the coordinator: %s", short(donor.id), error.cause)
-        link = await self._network.open(allegiance.coordinator)
-        link.send(Bridge(to=donor.id))
-        return link
 
 
 def _has_gone(old: Contact, new: Contact | None) -> bool:

@@ -97,10 +97,13 @@ class Speeds:
     def _rate(table: Mapping[str, deque[tuple[int, float]]], peer: str) -> float:
         return median_high(rate for _, rate in table[peer]) if peer in table else 0.0
 
+    def measured(self, peer: str) -> Bandwidth:
+        """With 0 for a direction that was not."""
+        return Bandwidth(self._rate(self._up, peer), self._rate(self._down, peer))
+
     def estimates(self, peers: Sequence[str]) -> list[Bandwidth]:
         """A direction that was not measured is taken to be as fast as the other, or else as typical."""
-        raw = [(self._rate(self._up, peer), self._rate(self._down, peer)) for peer in peers]
-        raw = [(up or down, down or up) for up, down in raw]
+        raw = [(up or down, down or up) for up, down in map(self.measured, peers)]
         typical = median([rate for pair in raw for rate in pair if rate] or [1.0])
 
         def settled(rate: float) -> float:

@@ -1,7 +1,7 @@
 """What a member needs from the model that it keeps in step. Called on the event loop unless noted."""
 
 from bisect import bisect_right
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
@@ -10,6 +10,7 @@ from typing import NamedTuple, Protocol
 import torch
 
 from collabopt.protocol.messages import Audit, Manifest, Tally
+from collabopt.protocol.news import Mean
 from collabopt.protocol.records import Head, digest_of
 from collabopt.protocol.spec import Chunk, RunSpec
 from collabopt.swarm.environment import Offload
@@ -73,6 +74,7 @@ class Offer(NamedTuple):
     hyperparameters: tuple[float, ...]
     contribution: Callable[[float], Contribution]
     """Takes this peer's fraction of the plan's samples."""
+    figures: Mapping[str, Mean] = {}
 
 
 class Work(NamedTuple):

@@ -7,7 +7,9 @@ from dataclasses import dataclass, field
 
 from collabopt.protocol.contact import Contact
 from collabopt.protocol.messages import Audit, Join, Progress, Tally
+from collabopt.protocol.news import Happening
 from collabopt.protocol.records import Head, Plan, best_history
+from collabopt.swarm.journal import Journal
 from collabopt.swarm.ledger import Ledger
 from collabopt.swarm.link import Link
 
@@ -39,6 +41,7 @@ class Attendee:
     """The most samples that it has reported since it last answered a call."""
     fell_short: bool = False
     """Whether that answer held fewer."""
+    loss: float | None = None
 
     @property
     def id(self) -> str:
@@ -94,7 +97,8 @@ class Attendee:
 class Roll:
     """The members in order of seniority."""
 
-    def __init__(self) -> None:
+    def __init__(self, journal: Journal) -> None:
+        self.journal = journal
         self.attendees: dict[str, Attendee] = {}
         self._audited: Head | None = None
         self._recent: dict[Head, float] = {}
@@ -102,6 +106,9 @@ class Roll:
         self._ledger = Ledger()
         self.called_at = 0.0
         """When the latest attempt began."""
+
+    def note(self, kind: Happening, member: Attendee, cause: str, at: float) -> None:
+        self.journal.note(kind, member.id, member.join.profile.name, cause, at)
 
     def best_head(self) -> Head | None:
         return best_history(m.head for m in self.attendees.values() if m.trusted and m.head is not None)
@@ -114,18 +121,18 @@ class Roll:
         members = [m for m in self.holders(head) if self._is_active(m, at)]
         return members if can_vouch(members) else []
 
+    def sits_out(self, member: Attendee, at: float) -> bool:
+        return at < member.benched_until or (not member.trusted and self._ledger.sits_out(member.holder, at))
+
     def _is_active(self, member: Attendee, at: float) -> bool:
-        charged = not member.trusted and self._ledger.sits_out(member.holder, at)
-        return member.benched_until <= at and not charged and not member.stands("idle")
+        return not self.sits_out(member, at) and not member.stands("idle")
+
+    def is_near(self, member: Attendee, head: Head | None) -> bool:
+        return (own := member.head) is not None and (own == head or own in self._recent)
 
     def nearly_there(self, head: Head, at: float) -> list[Attendee]:
         """They listen to the next round while they fetch the last, or quick rounds would outrun them."""
-        return [
-            member
-            for member in self.attendees.values()
-            if (own := member.head) is not None and (own == head or own in self._recent)
-            if self._is_active(member, at)
-        ]
+        return [m for m in self.attendees.values() if self.is_near(m, head) and self._is_active(m, at)]
 
     def someone_lags(self, head: Head) -> bool:
         return any(m.progress and m.head != head and not m.stands("idle") for m in self.attendees.values())
@@ -166,6 +173,7 @@ class Roll:
         """A member has spoilt an attempt. It counts only against a contributor."""
         if not member.trusted and (seconds := self._ledger.charge(member.holder, at, at - self.called_at)):
             log.warning("%s keeps spoiling rounds, and sits out for %.0f s", member.label, seconds)
+            self.note("excluded", member, f"for {seconds:.0f} s: it keeps spoiling rounds", at)
 
     def committed(self, plan: Plan, at: float) -> None:
         self._recent[plan.parent] = at

@@ -12,14 +12,17 @@ from dataclasses import dataclass, field
 
 from collabopt.protocol.contact import Contact
 from collabopt.protocol.messages import Abort, Call, Commit, Done, Failed, Ready, Start, Tally
+from collabopt.protocol.news import Phase, Prospect
 from collabopt.protocol.records import Head, Plan, Seat
 from collabopt.protocol.spec import RunSpec
 from collabopt.swarm import planner
 from collabopt.swarm.environment import now
+from collabopt.swarm.journal import pooled
 from collabopt.swarm.link import short
 from collabopt.swarm.network import PATIENCE
 from collabopt.swarm.roll import Attendee, Roll, can_vouch
 from collabopt.swarm.scrutiny import Scrutiny
+from collabopt.swarm.stopwatch import Stopwatch
 
 MAX_GRACE = 600.0
 LATE_SECONDS = 10.0
@@ -51,10 +54,10 @@ class Rounds:
         self._roll, self._me = roll, me
         self._number = first_attempt
         self._attempt: _Attempt | None = None
-        self._speeds = planner.Speeds()
+        self.speeds = planner.Speeds()
         self._failures = 0
         self._not_before = 0.0
-        self._collecting_since = now()
+        self._stopwatch = Stopwatch(now())
         self._scrutiny = Scrutiny()
 
     # Events
@@ -64,6 +67,7 @@ class Rounds:
             if member not in attempt.ready and now() > attempt.deadline - PATIENCE + LATE_SECONDS:
                 self._roll.charge(member, now())
             attempt.ready[member] = ready
+            self._stopwatch.ready(member.id, now())
             member.revise(samples=ready.samples, due=member.due and ready.samples > 0)
 
     def on_done(self, member: Attendee, done: Done) -> None:
@@ -75,13 +79,14 @@ class Rounds:
             if member not in attempt.done and now() > attempt.late_after:
                 self._roll.charge(member, now())
             attempt.done[member] = done
+            self._stopwatch.done(member.id, now())
 
     def on_failed(self, member: Attendee, failed: Failed) -> None:
         if self._current(member, failed.attempt) is None:
             return
         culprit = self._roll.attendees.get(failed.culprit or member.id, member)
         self._roll.blame(member, culprit, bad_input=failed.bad_input, at=now())
-        self.abort(f"{short(culprit.id)}: {failed.cause}", refuse=culprit if failed.bad_input else None)
+        self.abort(failed.cause, culprit, refuse=failed.bad_input)
 
     def on_left(self, member: Attendee) -> None:
         attempt = self._attempt
@@ -91,23 +96,52 @@ class Rounds:
         attempt.members.remove(member)
         attempt.ready.pop(member, None)
         if attempt.plan is not None:
-            self.abort(f"{short(member.id)} has gone")
+            self.abort("it has gone", member)
 
     def _current(self, member: Attendee, number: int) -> _Attempt | None:
         attempt = self._attempt
         return attempt if attempt and attempt.number == number and member in attempt.members else None
 
-    def abort(self, cause: str, *, refuse: Attendee | None = None) -> None:
+    def abort(self, cause: str, culprit: Attendee | None = None, *, refuse: bool = False) -> None:
+        """With `refuse`, the culprit must drop its contribution."""
         if (attempt := self._attempt) is None:
             return
         self._attempt = None
+        self._stopwatch.aborted(now())
+        if culprit is None:
+            self._roll.journal.note("retried", None, "", cause, now())
+        else:
+            self._roll.note("retried", culprit, cause, now())
+            cause = f"{short(culprit.id)}: {cause}"
         for member in attempt.members:
-            member.link.send(Abort(cause=cause[:1024], discard=member is refuse))
-        if refuse is not None:
-            refuse.revise(samples=0, due=False)
+            member.link.send(Abort(cause=cause[:1024], discard=refuse and member is culprit))
+        if refuse and culprit is not None:
+            culprit.revise(samples=0, due=False)
         self._failures += 1
         if self._failures > 3:
             self._not_before = now() + min(0.01 * 2 ** min(self._failures, 8), 2.0)
+
+    # For watchers
+
+    def awaited(self) -> list[Attendee]:
+        return self._attempt.awaited() if self._attempt else []
+
+    def excludes(self, member: Attendee) -> bool:
+        return self._roll.sits_out(member, now()) or self._scrutiny.excludes(member, now())
+
+    def prospect(self, head: Head | None, spec: RunSpec | None) -> Prospect:
+        eligible = self._roll.eligible(head, now()) if head else []
+        members = [member for member in eligible if not self.excludes(member)]
+        phase: Phase = "gathering" if eligible else "paused"
+        if self._attempt is not None:
+            phase = "exchanging" if self._attempt.plan else "calling"
+        return Prospect(
+            phase=phase,
+            samples=sum(member.samples for member in members),
+            target=spec.target_samples if spec else 0,
+            due=sum(member.due for member in members),
+            min_peers=self._roll.min_peers(),
+        )
 
     # Decisions
 
@@ -154,9 +188,10 @@ class Rounds:
     def _call(self, head: Head, counted: dict[Attendee, int]) -> None:
         self._number += 1
         self._roll.called_at = now()
+        self._stopwatch.called(now())
         members = list(counted)
         batches = [(samples, m.progress.batch_seconds) for m, samples in counted.items() if m.progress]
-        grace = min(planner.grace(batches, now() - self._collecting_since), MAX_GRACE)
+        grace = min(planner.grace(batches, now() - self._stopwatch.began), MAX_GRACE)
         self._attempt = _Attempt(self._number, head, members, deadline=now() + grace + PATIENCE)
         call = Call(attempt=self._number, parent=head.id, grace=grace)
         for member in members:
@@ -191,7 +226,7 @@ class Rounds:
         if spec.layout_after(attempt.parent.epoch).robust:
             weights = self._scrutiny.weights(weights, at)
         samples = [weights.get(member, 0) for member in members]
-        speeds = self._speeds.estimates([member.id for member in members])
+        speeds = self.speeds.estimates([member.id for member in members])
         parties = [
             planner.Party(speed, count > 0, member in listeners, member in reducers)
             for member, count, speed in zip(members, samples, speeds, strict=True)
@@ -215,6 +250,7 @@ class Rounds:
             self.abort("the history cannot grow")
             return
         attempt.plan, attempt.began, attempt.deadline = plan, at, float("inf")
+        self._stopwatch.planned(at)
         attempt.members = [roll.attendees[seat.contact.id] for seat in seats]
         start = Start(plan=plan, keep_log=roll.someone_lags(attempt.parent))
         for member in attempt.members:
@@ -231,8 +267,10 @@ class Rounds:
                     self._roll.charge(member, now())
             self.abort("members received different results")
             return False
-        self._attempt, self._failures, self._collecting_since = None, 0, now()
-        commit, head = Commit(attempt=attempt.number, digest=digest), plan.head_after(digest)
+        self._attempt, self._failures = None, 0
+        granted = {m: seat.samples for m, seat in zip(attempt.members, plan.seats, strict=True)}
+        figures = pooled((granted.get(m, 0), ready.figures) for m, ready in attempt.ready.items())
+        commit, head = Commit(attempt=attempt.number, digest=digest, figures=figures), plan.head_after(digest)
         for member in attempt.members:
             member.link.send(commit)
             member.commits_sent += 1
@@ -242,14 +280,24 @@ class Rounds:
                 member.revise(head=head, samples=0, due=False)
                 member.told_head = head
         seated = {seat.contact.id for seat in plan.seats}
-        self._speeds.record(
+        self.speeds.record(
             {m.id: {k: v for k, v in done.rates.items() if k in seated} for m, done in attempt.done.items()}
         )
         self._roll.committed(plan, now())
+        self._record(attempt, plan, figures)
         reducers = [m for m, seat in zip(attempt.members, plan.seats, strict=True) if seat.share]
         if reports := [report for member in reducers if (report := attempt.done[member].evidence)]:
-            self._scrutiny.judge(attempt.claims(), reports, now())
+            for member, cause in self._scrutiny.judge(attempt.claims(), reports, now()):
+                self._roll.note("excluded", member, cause, now())
         return True
+
+    def _record(self, attempt: _Attempt, plan: Plan, figures: dict[str, float]) -> None:
+        for member, ready in attempt.ready.items():
+            member.loss = ready.figures["loss"].value if "loss" in ready.figures else member.loss
+        measured = {m.id: rates for m in attempt.members if any(rates := self.speeds.measured(m.id))}
+        speeds = {peer: min(filter(None, rates)) for peer, rates in measured.items()}
+        stopwatch, self._stopwatch = self._stopwatch, Stopwatch(at := now())
+        self._roll.journal.note_round(plan, at, figures=figures, **stopwatch.read(at, speeds))
 
 
 def _tells_more(new: Tally, old: Tally, own_samples: int, target: int) -> bool:

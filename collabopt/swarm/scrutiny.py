@@ -111,11 +111,14 @@ class Scrutiny:
 
     def judge(
         self, claims: Mapping[Attendee, int], reports: Sequence[Mapping[str, Evidence]], at: float
-    ) -> None:
-        """Take the reducers' reports on a committed round, and exclude whom they condemn."""
+    ) -> list[tuple[Attendee, str]]:
+        """Take the reducers' reports on a committed round. Returns whom it now excludes, and why."""
         members = {_name(member): member for member in claims}
         showings = {name: _added_up(claims[m], m.id, reports) for name, m in members.items()}
         immune = {name for name, member in members.items() if _is_vouched_for(member)}
+        excluded = []
         for name, cause, seconds in self._conduct.judge(showings, at, immune):
             log.warning("Excluding %s for %.0f minutes: %s", members[name].label, seconds / 60, cause)
             members[name].link.send(Excluded(cause=cause, seconds=seconds))
+            excluded.append((members[name], f"for {seconds / 60:.0f} minutes: {cause}"))
+        return excluded

@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 from collabopt.protocol.messages import (
     Abort,
@@ -21,6 +22,7 @@ from collabopt.protocol.messages import (
     Sync,
     Tally,
 )
+from collabopt.protocol.records import Plan
 from collabopt.protocol.spec import RunSpec
 from collabopt.swarm.allreduce import AllReduce
 from collabopt.swarm.environment import Environment, now
@@ -64,7 +66,9 @@ class Session:
         mesh: Mesh,
         right_of_way: RightOfWay,
         tasks: Tasks,
+        on_commit: Callable[[Plan], None],
     ) -> None:
+        self._on_committed = on_commit
         self._link, self._env, self._follower, self._spec = link, env, follower, spec
         self._mesh, self._right_of_way, self._tasks = mesh, right_of_way, tasks
         self._attempt: _Attempt | None = None
@@ -114,6 +118,9 @@ class Session:
                 follower.aim_at(None)
                 follower.replica.tally(None)
 
+    def say_goodbye(self) -> None:
+        self._link.send(Bye(successor=None))
+
     # Reports
 
     def on_wake(self) -> None:
@@ -159,8 +166,13 @@ class Session:
             attempt.grace.cancel()
             attempt.grace = None
         offer = attempt.offer = follower.replica.seal()
-        samples, hyperparameters = (offer.samples, offer.hyperparameters) if offer else (0, ())
-        self._link.send(Ready(attempt=attempt.number, samples=samples, hyperparameters=hyperparameters))
+        ready = partial(Ready, attempt=attempt.number)
+        if offer is None:
+            self._link.send(ready(samples=0, hyperparameters=()))
+        else:
+            self._link.send(
+                ready(samples=offer.samples, hyperparameters=offer.hyperparameters, figures={**offer.figures})
+            )
 
     def _on_start(self, start: Start) -> None:
         plan, spec, follower = start.plan, self._spec(), self._follower
@@ -221,12 +233,14 @@ class Session:
                 raise PeerError(self._link.remote, "committed a result that we do not hold", bad_input=True)
             self._attempt = None
             self._right_of_way.round_ended()
+            self._on_committed(exchange.plan)
             if self._follower and exchange.digest is not None:
                 sent, received = (
                     new - old for new, old in zip(self._mesh.traffic(), attempt.traffic, strict=True)
                 )
                 cost = Cost(now() - attempt.began, sent, received, self._link.remote)
-                self._follower.committed(Entry(exchange.plan, commit.digest, exchange.result, cost))
+                entry = Entry(exchange.plan, commit.digest, exchange.result, cost, commit.figures)
+                self._follower.committed(entry)
         self.report()
 
     def _on_abort(self, abort: Abort) -> None:

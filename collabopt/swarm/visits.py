@@ -1,4 +1,4 @@
-"""Errands in an owned run that need no seat in it: fetching the run file, and delivering revocations."""
+"""Errands that need no seat in a run, such as fetching its run file and delivering revocations."""
 
 import asyncio
 import logging
@@ -22,9 +22,8 @@ WAVE = 16
 
 
 @asynccontextmanager
-async def visiting(env: Environment) -> AsyncIterator[Network]:
+async def visiting(run_id: str, env: Environment) -> AsyncIterator[Network]:
     """A network that only dials out. If this peer is shut out of the run, the block ends with that error."""
-    assert env.gate is not None
     errors: list[BaseException] = []
 
     def fail(error: BaseException) -> None:
@@ -35,7 +34,7 @@ async def visiting(env: Environment) -> AsyncIterator[Network]:
     tasks = Tasks(fail)
     try:
         async with asyncio.timeout(None) as visit:
-            network = Network(env.gate.run.id, env, tasks, lambda: None, fail)
+            network = Network(run_id, env, tasks, lambda: None, fail)
             tasks.spawn(network.keep_watch())
             try:
                 yield network

@@ -29,6 +29,8 @@ class Samples(Protocol):
 
 @dataclass(frozen=True)
 class Split:
+    """A task's data: the samples to train on, and those that measure the loss."""
+
     training: Samples
     held_out: Samples
 

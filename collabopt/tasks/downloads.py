@@ -9,6 +9,8 @@ from platformdirs import user_cache_path
 
 @dataclass(frozen=True)
 class Download:
+    """A file of `size` bytes from `source`. `fetch` brings it to this machine, and gives its path."""
+
     name: str
     source: str
     size: int

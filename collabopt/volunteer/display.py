@@ -14,7 +14,7 @@ from rich.table import Table
 from rich.text import Text
 
 from collabopt.tasks.downloads import in_units
-from collabopt.volunteer.text import plain
+from collabopt.text import one_line
 
 if TYPE_CHECKING:
     from collabopt.optim.report import RoundReport
@@ -73,7 +73,7 @@ class Standing:
         now = f"waiting for {reason}" if reason else "training" if self.trains else "serving the run"
         for name, value in {"run": self.run, **self.rows(), "now": now}.items():
             # As Text, since rich would read brackets in a string as markup.
-            table.add_row(Text(name, style="dim"), Text(plain(value).replace("\n", " ")))
+            table.add_row(Text(name, style="dim"), Text(one_line(value)))
         return table
 
 

@@ -7,18 +7,17 @@ from pathlib import Path
 from typing import Any
 
 from collabopt import owned
-from collabopt.admission import Invite, OwnerKey, Token
+from collabopt.admission import Invite, Token
 from collabopt.errors import ConfigError, StateError
 from collabopt.optim import checkpoint_file
 from collabopt.runs import Job, parse_run_file, read_run_file
 from collabopt.volunteer.checkpoints import RUN_FILE, read_newest
 from collabopt.volunteer.home import Home
+from collabopt.volunteer.invites import own_token
 from collabopt.volunteer.participant import Participant
 from collabopt.volunteer.resources import Resources, describe, run_of
 
 log = logging.getLogger(__name__)
-
-OWN_TOKEN_SECONDS = 24 * 3600
 
 
 @dataclass(frozen=True)
@@ -39,10 +38,7 @@ def from_members(
     invite: Invite, token: Token | None, home: Home, resources: Resources, timeout: float
 ) -> Trained:
     """It joins for as long as the download takes, under an identity of its own."""
-    if token is None and home.owner_key.exists():
-        key = OwnerKey.load(home.owner_key)
-        if key.public == invite.run.owner:
-            token = Token.issue(key, invite.run.name, lifetime=OWN_TOKEN_SECONDS)
+    token = token or own_token(invite, home)
     with ExitStack() as cleanup:
         peer = owned.invited_peer(invite, token, client_mode=True, startup_timeout=timeout)
         cleanup.callback(peer.shutdown)

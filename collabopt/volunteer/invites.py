@@ -2,13 +2,38 @@
 
 from typing import TYPE_CHECKING, Literal
 
-from collabopt.admission import Invite, Token
+from collabopt.admission import Invite, OwnerKey, Token
+from collabopt.errors import ConfigError
 from collabopt.net.addresses import Address, widest_first
+from collabopt.volunteer.home import Home
 
 if TYPE_CHECKING:
     from collabopt.peer import Peer
 
 Reach = Literal["machine", "local network", "internet"]
+OWN_TOKEN_SECONDS = 365 * 24 * 3600
+"""It never leaves the process that made it."""
+
+
+def find_invite(text: str, home: Home) -> Invite:
+    """`text` is an invite, or the name of a run that was created here."""
+    if "collabopt_" in text.lower():
+        return Invite.parse(text)
+    created = home.created()
+    if text in created and (served := created[text].read("served", invite=str)):
+        return Invite.parse(served["invite"])
+    known = f" The runs created here are: {', '.join(map(repr, created))}." if created else ""
+    raise ConfigError(
+        f"{text!r} is no invite, and no run that was created here.{known}\n"
+        "For a run that has no invite, give --initial-peers and --run-id."
+    )
+
+
+def own_token(invite: Invite, home: Home) -> Token | None:
+    """On the owner's machine, one that lets a command into the run."""
+    if home.owner_key.exists() and (key := OwnerKey.load(home.owner_key)).public == invite.run.owner:
+        return Token.issue(key, invite.run.name, lifetime=OWN_TOKEN_SECONDS)
+    return None
 
 
 def invite_through(peer: "Peer") -> Invite:

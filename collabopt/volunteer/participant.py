@@ -11,6 +11,7 @@ import torch._dynamo  # Building an optimizer would import it later, where it co
 
 from collabopt.optim.ddp.optimizer import DDPOptimizer
 from collabopt.optim.diloco import DiLoCo
+from collabopt.optim.profile import speaking_for
 from collabopt.peer import Peer
 from collabopt.runs import Job
 from collabopt.volunteer.checkpoints import Keeper
@@ -83,7 +84,8 @@ class Participant:
         options |= {"peer": peer, "run_id": peer.run_id, "join_only": not may_found}
         self._peer_id = peer.peer_id
         if self._followers is None:
-            self._stepped = self.opt = kind(self._model, self._optimizer, **options)
+            with speaking_for(0 if self._trainer is None else 1):
+                self._stepped = self.opt = kind(self._model, self._optimizer, **options)
         else:
             self._stepped = DDPOptimizer(self._model, self._optimizer, inner=kind, **options)
             self.opt = self._stepped.opt

@@ -63,6 +63,7 @@ class Trainer:
             self.batch_size //= 2
             log.warning("%s is out of memory, so the batch size falls to %d.", self._device, self.batch_size)
             self._open_stream()
+        opt.report(loss=loss)
         opt.step(batch_size=self.batch_size)
         return loss
 

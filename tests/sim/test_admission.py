@@ -12,7 +12,7 @@ from collabopt.optim import checkpoint
 from collabopt.protocol.contact import Contact
 from collabopt.protocol.credentials import Revocations
 from collabopt.protocol.framing import MAGIC, PREAMBLE, preamble, protocol_name
-from collabopt.protocol.messages import Ask, Bridge, Fetch, Hello, Join, Pin, Verdict, WantRunFile
+from collabopt.protocol.messages import Ask, Bridge, Fetch, Hello, Join, Look, Pin, Verdict, WantRunFile
 from collabopt.protocol.records import Head
 from tests.sim.network import Host
 from tests.sim.owned import DAY, RUN_FILE, OwnedWorld, Shameless, framed, reason_to_wait, simulate_owned
@@ -75,6 +75,7 @@ def test_a_bad_token_is_refused_and_the_run_goes_on(fault, reason):
 REQUESTS = [
     WantRunFile(),
     Pin(),
+    Look(),
     Fetch(after=Head(epoch=0, id=bytes(16), samples=0)),
     Bridge(to="a"),
     Ask(contact=Contact(id="c"), seniority=0, lost=None, leading=False),

@@ -28,6 +28,7 @@ from collabopt.optim.ddp.survey import Prepare, Survey
 from collabopt.optim.diloco import DiLoCo
 from collabopt.optim.membership import while_waiting
 from collabopt.optim.methods.accumulation import Accumulation
+from collabopt.optim.profile import speaking_for
 from collabopt.optim.state.access import reached_through
 from collabopt.optim.state.buffers import Buffers
 from collabopt.optim.state.model import Inventory
@@ -83,8 +84,13 @@ class Node:
         ranks = self._ranks
         agree(ranks, self._spec())
         meeting = Meeting(ranks, "join the run")
+
+        def create_for_node() -> Inner:
+            with speaking_for(ranks.size):
+                return create()
+
         try:
-            reports = self._orders.hold(meeting, lambda: self._lead(meeting, create, peer))
+            reports = self._orders.hold(meeting, lambda: self._lead(meeting, create_for_node, peer))
             lockstep = Lockstep(ranks, self._leader, self.role, self._replica, self._orders)
             self.step = self._choose_step(lockstep, ours=bool(reports[self._leader][0]))
             lockstep.begin()

@@ -12,7 +12,7 @@ from collabopt.errors import ConfigError, StateError
 from collabopt.node.faults import LeaderOnlyError
 from collabopt.node.meeting import Meeting
 from collabopt.node.ranks import Ranks
-from collabopt.optim.base import batch_size_of, check_optimizer, undone_on_failure
+from collabopt.optim.base import SwarmOptimizer, batch_size_of, check_optimizer, undone_on_failure
 from collabopt.optim.checkpoint import FORMAT
 from collabopt.optim.collaborative import CollaborativeOptimizer
 from collabopt.optim.ddp.agreement import wrapper_of
@@ -21,7 +21,7 @@ from collabopt.optim.ddp.roles import Inner, Role, leader_of
 from collabopt.optim.ddp.settings import INNERS, NodeSettings
 from collabopt.optim.ddp.sharding import group_of_mesh, reshard, sharded_modules
 from collabopt.optim.state.model import Inventory
-from collabopt.optim.wrapper import OptimizerWrapper
+from collabopt.optim.wrapper import OptimizerWrapper, evaluated
 
 log = logging.getLogger(__name__)
 
@@ -144,14 +144,19 @@ class DDPOptimizer(OptimizerWrapper):
         def prepare() -> int:
             nonlocal loss
             # Before anything can fail, since the other ranks need this one in DDP's backward.
-            if closure is not None:
-                with torch.enable_grad():
-                    loss = closure()
+            loss = evaluated(closure)
             return batch_size_of(batch_size, self._settings.batch_size_per_step)
 
         with self._collectively("step()"):
             self._node.step(prepare)
         return loss
+
+    def report(self, /, **figures: float | torch.Tensor) -> None:
+        """Any rank may call it. The leader's figures stand for the node, and weigh as all its samples."""
+        if self._settings.foreign:
+            raise ConfigError("report() needs inner=CollaborativeOptimizer or DiLoCo. Leave it out.")
+        if isinstance(self._opt, SwarmOptimizer):
+            self._opt.report(**figures)
 
     def sync_buffers(self) -> None:
         """Give every rank the leader's buffers now, as before an evaluation. Every rank must call it."""

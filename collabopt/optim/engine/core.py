@@ -21,6 +21,7 @@ from collabopt.swarm.history import Entry
 
 AUDIT_EPOCHS, SMALL_AUDIT_EPOCHS, MAX_AUDIT_EPOCHS = 64, 16, 1024
 SMALL_MODEL_VALUES = 1 << 20
+MAX_UNTOLD = 1024
 
 
 def first_head(state: StateAverager) -> Head:
@@ -45,6 +46,8 @@ class Engine:
         self.state, self.place, self.method = state, place, method
         self.mailbox = Mailbox(spec, min_peers, state, place, pace, method)
         self.last_round: RoundReport | None = None
+        self.untold: deque[RoundReport] = deque(maxlen=MAX_UNTOLD)
+        """The rounds applied since the optimizer last took them away."""
         self._shareable = False
         self._pace = pace
         self._audit_period = audit_period(spec)
@@ -59,11 +62,15 @@ class Engine:
         deferred, self.place.deferred = self.place.deferred, 0
         if samples is not None and samples > deferred:
             self._pace.batch_ended(samples - deferred)
+        self.place.figures.batch_ended(max((samples or 0) - deferred, 0))
         with self._inside():
-            if samples is None:
-                self.state.buffers.restore()
-            else:
-                yield from self.method.take_batch(samples)
+            try:
+                if samples is None:
+                    self.state.buffers.restore()
+                else:
+                    yield from self.method.take_batch(samples)
+            finally:
+                self.place.figures.drop_uncounted()
             yield from self._settle(joining=False)
 
     def room(self) -> int:
@@ -78,6 +85,7 @@ class Engine:
         """The ranks keep a batch. The next `step` counts it, along with its own."""
         self._pace.batch_ended(samples)
         self._pace.batch_began()
+        self.place.figures.batch_ended(samples)
         with self.place.lock:
             self.place.deferred += samples
         self.place.wake_network()
@@ -184,6 +192,7 @@ class Engine:
         self.method.apply(entry, again=again)
         if not again:
             self.last_round = RoundReport._of(entry)
+            self.untold.append(self.last_round)
             if entry.head.epoch % self._audit_period == 0 and len(entry.plan.seats) > 1:
                 self.place.audit = Audit(head=entry.head, digest=self.state.digest())
 

@@ -75,11 +75,13 @@ class Mailbox:
     def seal(self) -> Offer | None:
         with self._changing() as place:
             place.sealed = True
-            return self._method.seal()
+            offer = self._method.seal()
+            return offer and offer._replace(figures=place.figures.seal())
 
     def release(self, *, discard: bool = False) -> None:
         with self._changing() as place:
             place.called = place.sealed = False
+            place.figures.release(spent=discard)
             self._method.release(discard=discard)
 
     def commit(self, entry: Entry, contribution: Contribution | None) -> bool:
@@ -90,6 +92,7 @@ class Mailbox:
             place.memory_at[place.head.epoch] = exchange.memory
             exchange.committed(entry.result, contribution)
             self._method.committed(entry, contribution)
+            place.figures.release(spent=True)
             place.push(entry)
             place.head, place.called, place.sealed = entry.head, False, False
             return True
@@ -105,6 +108,7 @@ class Mailbox:
         place.refill(())
         place.memory_at.clear()
         place.head, place.called, place.sealed, place.audit = head, False, False, None
+        place.figures.forget()
         self._method.forget()
         for exchange in self._method.exchanges:
             exchange.memory = {}

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 
 import torch
 
+from collabopt.optim.engine.figures import Figures
 from collabopt.protocol.messages import Audit, Tally
 from collabopt.protocol.records import Head
 from collabopt.swarm.history import Entry
@@ -44,6 +45,7 @@ class Place:
         self.resting = False
         self.deferred = 0
         """Samples that a node's ranks hold, and will hand over with a later batch."""
+        self.figures = Figures()
         self.audit: Audit | None = None
         self.torn = False
         """An interrupt or an error came in the middle of an update, so the state may match no commit."""

@@ -100,6 +100,7 @@ class Turns:
                 self._steps += 1
                 if self._place.load is None:
                     self._samples = [held + samples for held in self._samples]
+                    self._place.figures.count()
         yield from ()
 
     def tidy(self) -> None:

@@ -1,0 +1,1 @@
+"""Watching a run from outside: in a terminal, in a browser, and for Prometheus."""

@@ -1,0 +1,86 @@
+"""A run's status as text."""
+
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from rich.cells import cell_len
+
+MAX_EVENTS = 8
+_DELAYS = {"calling": "answers the call late", "exchanging": "is slow in the exchange"}
+_EVENTS = {
+    "joined": "{} joined",
+    "left": "{} left",
+    "lost": "{} was lost",
+    "excluded": "{} was excluded",
+    "retried": "a round was tried again because of {}",
+}
+
+
+def describe(status: Mapping[str, Any]) -> str:
+    facts = [
+        f"epoch {status['epoch']:,}",
+        f"{len(status['peers'])} training",
+        f"{status['samples']:,} samples",
+    ]
+    if rate := status["samples_per_second"]:
+        facts.append(f"{rate:,.{0 if rate >= 100 else 1}f} a second")
+    lines = [f"Run {status['run_id']!r}: {', '.join(facts)}"]
+    if figures := status["figures"]:
+        lines.append(f"Figures: {', '.join(f'{name} {value:.4g}' for name, value in figures.items())}")
+    lines.append(f"Next round: {_prospect(status['next_round'])}")
+    if total := sum((phases := status["round_seconds"]).values()):
+        parts = (f"{seconds / total:.0%} {phase}" for phase, seconds in phases.items() if seconds)
+        lines.append(f"A round takes {total:.3g} s: {', '.join(parts)}")
+    for holdup in status["held_up_by"]:
+        lines.append(f"  {holdup['name']} {_DELAYS[holdup['phase']]}, which costs {holdup['share']:.0%}")
+    heading = ["NAME", "STATE", "DEVICE", "REACH", "UP/DOWN MBIT/S", "PING", "LOSS", "SAMPLES", "SHARE"]
+    lines += ["", *_table([heading, *map(_cells, status["peers"] + status["others"])])]
+    if events := status["events"][:MAX_EVENTS]:
+        lines += ["", *map(_event, reversed(events))]
+    return "\n".join(lines)
+
+
+def _prospect(prospect: Mapping[str, Any]) -> str:
+    if prospect["phase"] == "paused":
+        return "paused, since no trusted peer holds the run and keeps up with it"
+    if prospect["phase"] != "gathering":
+        return f"under way ({prospect['phase']})"
+    peers = f"{prospect['due']} of {prospect['min_peers']} peers ready"
+    if not prospect["target"]:
+        return peers
+    samples = f"{prospect['samples']:,} of {prospect['target']:,} samples"
+    return f"{samples}, {peers}" if prospect["due"] < prospect["min_peers"] > 1 else samples
+
+
+def _cells(peer: Mapping[str, Any]) -> list[str]:
+    def shown(value: float | None, form: str) -> str:
+        return "-" if value is None else format(value, form)
+
+    return [
+        peer["name"],
+        peer["state"] + ", coordinates" * peer["coordinates"],
+        peer["device"] or "-",
+        "direct" if peer["reachable"] else "outbound",
+        f"{shown(peer['up_mbit'], ',.0f')}/{shown(peer['down_mbit'], ',.0f')}",
+        f"{1000 * peer['round_trip']:.0f} ms" if peer["round_trip"] else "-",
+        shown(peer["loss"], ".4g"),
+        f"{peer['samples']:,}",
+        f"{peer['share']:.0%}",
+    ]
+
+
+def _table(rows: Sequence[Sequence[str]]) -> list[str]:
+    widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
+    return [
+        "  ".join(
+            cell + " " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=True)
+        ).rstrip()
+        for row in rows
+    ]
+
+
+def _event(event: Mapping[str, Any]) -> str:
+    what = _EVENTS[event["kind"]].format(event["name"]) if event["peer"] else "a round was tried again"
+    clock = time.strftime("%H:%M:%S", time.localtime(max(event["time"], 0)))
+    return f"{clock} {what}" + (f": {event['cause']}" if event["cause"] else "")

@@ -1,0 +1,105 @@
+"""What members tell of themselves, and a coordinator of its run. No decision rests on any of it."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from collabopt.protocol.contact import PeerId
+from collabopt.protocol.records import Count, Record, Samples, Seconds
+
+MAX_NAME, MAX_CAUSE, MAX_FIGURES = 48, 200, 16
+LARGEST_FIGURE = 1e30
+
+Name = Annotated[str, Field(max_length=MAX_NAME)]
+Value = Annotated[float, Field(ge=-LARGEST_FIGURE, le=LARGEST_FIGURE)]
+Figures = Annotated[dict[Name, Value], Field(max_length=MAX_FIGURES)]
+Speed = Annotated[float, Field(ge=0, le=1e17)]
+
+State = Literal["training", "following", "loading", "idle", "excluded", "assisting"]
+Phase = Literal["gathering", "calling", "exchanging", "paused"]
+Happening = Literal["joined", "left", "lost", "excluded", "retried"]
+
+
+class Profile(Record):
+    """A member's own word."""
+
+    name: Name = ""
+    device: Name = ""
+    trains: bool = True
+    round_trip: Seconds = 0.0
+    """To the coordinator."""
+
+
+class Mean(Record):
+    """One figure of one member, over the batches for which it was reported."""
+
+    value: Value
+    samples: Samples
+
+
+Means = Annotated[dict[Name, Mean], Field(max_length=MAX_FIGURES)]
+
+
+class MemberNews(Record):
+    id: PeerId
+    profile: Profile
+    state: State
+    trains: bool
+    """False for an assistant, and for a member that only holds the state."""
+    trusted: bool
+    dialable: bool
+    up: Speed
+    down: Speed
+    """Bytes a second, or 0 until a round has measured it."""
+    samples: Count
+    """In all the commits that the coordinator has seen."""
+    batch_seconds: Seconds
+    loss: Value | None
+    awaited: bool
+    """The round under way waits for it."""
+
+
+class Delay(Record):
+    """How much sooner a phase would have ended without its slowest member."""
+
+    peer: PeerId
+    seconds: Seconds
+
+
+class RoundNews(Record):
+    serial: Count
+    at: Count
+    """Milliseconds on the coordinator's clock."""
+    epoch: Count
+    samples: Count
+    contributors: Count
+    figures: Figures
+    gathering: Seconds
+    calling: Seconds
+    exchanging: Seconds
+    retrying: Seconds
+    """The four add up to the time since the last commit."""
+    late: Delay | None
+    """In answering the call."""
+    slow: Delay | None
+    """In the exchange."""
+
+
+class EventNews(Record):
+    serial: Count
+    at: Count
+    kind: Happening
+    peer: PeerId | None
+    name: Name
+    cause: Annotated[str, Field(max_length=MAX_CAUSE)]
+
+
+class Prospect(Record):
+    """How near the next commit is."""
+
+    phase: Phase
+    samples: Count
+    target: Count
+    """0 under DiLoCo, where only `due` counts."""
+    due: Count
+    min_peers: Count
