@@ -129,7 +129,8 @@ class Board:
 
     def _rows(self) -> list[dict[str, Any]]:
         coordinator = self._view.members[0].id if self._view and self._view.members else None
-        total = sum(peer.samples for peer in self._peers.values())
+        committed = self._view.head.samples if self._view and self._view.head else 0
+        total = max(committed, sum(peer.samples for peer in self._peers.values()))
         ranked = sorted(self._peers.values(), key=lambda peer: -peer.samples)
         return [_row(peer, coordinator, total) for peer in ranked]
 

@@ -77,8 +77,7 @@ class DeferredOptimizer(OptimizerWrapper):
         return {"round": self._node.local_epoch, "peers": len(report.samples) if report else 0}
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        node, loss = self._joined, None
-        loss = evaluated(closure)
+        node, loss = self._joined, evaluated(closure)
         samples, self._samples = self._samples, 0
         if self._has_gradients() and not self._finished:
             given = self._options.for_optimizer.get("batch_size_per_step")
