@@ -34,6 +34,8 @@ class DeferredOptimizer(OptimizerWrapper):
         self._resumed: dict[str, Any] | None = None
         self._samples = 0
         """Behind the gradients in `.grad`, as the framework's adapter has counted them."""
+        self._losses: list[torch.Tensor] = []
+        """Of the same batches. A step that the framework skips must not leave them to the next."""
 
     def _join(self, model: nn.Module, **from_framework: Any) -> None:
         """Collective. `model` is what the framework calls: on its device, and in DDP if it has ranks."""
@@ -79,7 +81,10 @@ class DeferredOptimizer(OptimizerWrapper):
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         node, loss = self._joined, evaluated(closure)
         samples, self._samples = self._samples, 0
+        losses, self._losses = self._losses, []
         if self._has_gradients() and not self._finished:
+            if losses and not node._settings.foreign:
+                node.report(loss=torch.stack([each.float().mean() for each in losses]).mean())
             given = self._options.for_optimizer.get("batch_size_per_step")
             node.step(batch_size=given or self._mean_over_ranks(samples) or None)
         return loss
@@ -94,7 +99,7 @@ class DeferredOptimizer(OptimizerWrapper):
         return round(int(total) / _ranks())
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        self._samples = 0
+        self._samples, self._losses = 0, []
         self._optimizer.zero_grad(set_to_none)
 
     def state_dict(self) -> dict[str, Any]:

@@ -85,6 +85,12 @@ class _Member(Callback):
     def on_train_batch_start(self, trainer: Any, module: Any, batch: Any, batch_idx: int) -> None:
         self._latest = samples_in(batch)
 
+    def on_before_backward(self, trainer: Any, module: Any, loss: Any) -> None:
+        """By now Lightning has divided the loss for accumulation, and a scaler has multiplied it."""
+        scaler = getattr(trainer.precision_plugin, "scaler", None)
+        factor = trainer.accumulate_grad_batches / (scaler.get_scale() if scaler else 1)
+        trainer.optimizers[0]._losses.append(loss.detach() * factor)
+
     def on_after_backward(self, trainer: Any, module: Any) -> None:
         trainer.optimizers[0]._samples += self._latest
         self._latest, self._batches = 0, self._batches + 1

@@ -47,6 +47,7 @@ class _Member(TrainerCallback):
         self._trainer, self._options = trainer, options
         self._train, self._training_step = trainer.train, trainer.training_step
         self._taken: dict[str, Any] = {}
+        self._losses: list[torch.Tensor] = []
         trainer.optimizer, trainer.train, trainer.training_step = self.optimizer, self.train, self.count
         # First, so that the callbacks which report see what this one adds to the logs.
         trainer.callback_handler.callbacks.insert(0, self)
@@ -88,9 +89,17 @@ class _Member(TrainerCallback):
 
     def count(self, model: torch.nn.Module, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         self.optimizer._samples += samples_in(inputs)
-        return self._training_step(model, inputs, *args, **kwargs)
+        self._losses.append(loss := self._training_step(model, inputs, *args, **kwargs))
+        return loss
+
+    def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        # Trainer has divided the losses of accumulated batches, so that they add up to their mean.
+        losses, self._losses = self._losses, []
+        if losses:
+            self.optimizer._losses = [torch.stack(losses).sum()]
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._losses = []
         self.optimizer._join(self._trainer.model_wrapped, **self._taken)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:

@@ -25,13 +25,20 @@ from collabopt.integrations import lightning as for_lightning
 from collabopt.integrations import transformers as for_trainer
 from tests.frameworks.task import BATCH, RATE, WARMUP, Net, dataset, make_optimizer, make_scheduler
 
+ROUNDS = []
+
 
 def ranks():
     return int(os.environ.get("WORLD_SIZE", 1))
 
 
 def swarm_options(recipe):
-    return {"peer": collabopt.Peer(recipe.initial_peers), "run_id": "run", **recipe.swarm}
+    return {
+        "peer": collabopt.Peer(recipe.initial_peers),
+        "run_id": "run",
+        "on_round": ROUNDS.append,
+        **recipe.swarm,
+    }
 
 
 def own_optimizer(recipe, model):
@@ -207,7 +214,7 @@ def train(recipe):
     outcome = SimpleNamespace(
         weights=model.state_dict(), batches=model.batches, dtypes=model.dtypes, logs=logs
     )
-    outcome.warnings = warnings.getvalue()
+    outcome.warnings, outcome.rounds = warnings.getvalue(), ROUNDS
     if swarm is not None:
         outcome.epoch, outcome.alive = swarm.local_epoch, swarm.is_alive()
         outcome.last_round = getattr(swarm, "last_round", None)

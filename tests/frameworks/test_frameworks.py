@@ -65,6 +65,17 @@ def test_the_frameworks_accumulation_counts_every_sample(stage, recipe):
     assert list(outcome.last_round.samples.values()) == [samples]
 
 
+@pytest.mark.parametrize("framework", ["trainer", "lightning"])
+def test_the_loss_is_reported_without_accumulations_divisor_or_a_scalers_factor(stage, framework, tmp_path):
+    """The rate is 0 in the first round of the warm-up, so every batch meets the first weights."""
+    recipe = Recipe(framework, tmp_path, accumulate=2, rounds=3, swarm={"target_batch_size": 32})
+    plain, scaled = stage.run(alone(recipe), alone(recipe, precision="scaled", folder=tmp_path / "scaled"))
+    inputs, labels = make_data(recipe.seed, recipe.samples)
+    for outcome, counted in (plain, slice(0, 32)), (scaled, slice(16, 48)):
+        expected = Net(recipe)(inputs[counted], labels[counted])["loss"].item()
+        assert outcome.rounds[0].figures == {"loss": pytest.approx(expected, rel=1e-5)}
+
+
 @pytest.mark.parametrize("way", ["collaborate", "direct"])
 def test_with_a_round_for_each_step_nothing_changes(stage, recipe, way):
     """The framework keeps its own schedule and its own end."""
