@@ -10,6 +10,7 @@ import torch
 
 import collabopt
 from collabopt import CollaborativeOptimizer, ConfigError, DiLoCo
+from tests.integration.torchrun import on_ranks
 from tests.reference import feed, loss_of, make_model
 from tests.swarms import together
 
@@ -141,3 +142,53 @@ def test_the_weights_and_biases_example_logs_the_losses(swarm, monkeypatch):
     _, losses = run_snippet(swarm, "wandb")
     calls = wandb.init.return_value.log.call_args_list
     assert [(call.kwargs["step"], call.args[0]["loss"]) for call in calls] == list(enumerate(losses, 1))
+
+
+wrappings = pytest.mark.parametrize("wrapped", [True, False], ids=["wrapped", "unwrapped"])
+
+
+@wrappings
+@on_ranks(world=2)
+def test_a_nodes_leader_reports_for_all_its_samples_and_alone_hears_of_rounds(node, wrapped):
+    node.arrange(leader=1)
+    model, heard = node.wrap(make_model(), wrapped), []
+    opt = node.join(model, target_batch_size=24, on_round=heard.append)
+    for step, size in enumerate([2, 4, 6, 6, 4, 2]):
+        opt.report(loss=step if node.leads else 1000)
+        node.feed(model, opt, step, size)
+    assert opt.local_epoch == 2
+    expected = [(1, [24], {"loss": 16 / 12}), (2, [24], {"loss": 44 / 12})] if node.leads else []
+    assert [(each.epoch, list(each.samples.values()), each.figures) for each in heard] == expected
+
+
+@wrappings
+@on_ranks(world=2)
+def test_a_batch_that_a_node_drops_takes_its_figures_with_it(node, wrapped):
+    model = node.wrap(make_model(), wrapped)
+    opt = node.join(model, target_batch_size=16)
+    (loss_of(model, 0, 4) * (1.0 if node.leads else float("nan"))).backward()
+    opt.report(loss=1000, spoilt=1)
+    opt.step(batch_size=4)
+    opt.zero_grad()
+    for step in 1, 2:
+        opt.report(loss=step)
+        node.feed(model, opt, step)
+    assert not node.leads or opt.last_round.figures == {"loss": 1.5}
+
+
+@wrappings
+@on_ranks(world=2)
+def test_a_callbacks_error_comes_out_on_every_rank_and_the_node_goes_on(node, wrapped):
+    def on_round(report):
+        if report.epoch == 1:
+            raise ZeroDivisionError("in the callback")
+
+    model = node.wrap(make_model(), wrapped)
+    opt = node.join(model, target_batch_size=8, on_round=on_round)
+    with pytest.raises((ZeroDivisionError, collabopt.CollaboptError), match="in the callback"):
+        node.feed(model, opt, 0)
+    opt.zero_grad()
+    for step in 1, 2:
+        node.feed(model, opt, step)
+    assert opt.local_epoch >= 2
+    node.assert_equal([model.state_dict(), opt.local_epoch])

@@ -73,6 +73,9 @@ class Role(Protocol):
     def defer(self, samples: int) -> None:
         """The node keeps a batch of that many."""
 
+    def skip(self) -> None:
+        """The node drops a batch, of which the leader's optimizer may never hear."""
+
     def take_batch(self, samples: int | None, keep_alive: Callable[[], None]) -> None:
         """`samples` are the whole node's. With None, the batch is dropped."""
 
@@ -101,6 +104,7 @@ class Leader:
         self.tensors = stepped if isinstance(stepped, ModelTensors) else None
         self._loads: deque[Callable[[], None]] = deque()
         self.room, self.defer = self._engine.room, self._engine.defer
+        self.skip = self._engine.place.figures.drop_reported
         self.changes_since = self._engine.state.changes_since
         self.is_alive, self.shutdown = optimizer.is_alive, optimizer.shutdown
 
@@ -165,6 +169,9 @@ class ForeignLeader:
     def defer(self, samples: int) -> None:
         raise AssertionError("there is never room")
 
+    def skip(self) -> None:
+        pass
+
     def take_batch(self, samples: int | None, keep_alive: Callable[[], None]) -> None:
         loaded, self._loaded = self._loaded, False
         if samples is not None:
@@ -208,6 +215,9 @@ class Follower:
         return MAX_BATCH // 2 if self._alive else 0
 
     def defer(self, samples: int) -> None:
+        pass
+
+    def skip(self) -> None:
         pass
 
     def take_batch(self, samples: int | None, keep_alive: Callable[[], None]) -> None:

@@ -66,6 +66,7 @@ class DeferredStep:
             buffers.kept = after
         else:
             buffers.restore()
+            self._lockstep.role.skip()
         if not batch.mixed and pending.samples < batch.room:
             if batch.finite:
                 self._lockstep.role.defer(batch.total)

@@ -41,14 +41,15 @@ def _pour(source: Sums, target: Sums) -> None:
 
 
 class Figures:
-    """They move with the gradients: reported, then in an ended batch, then counted, then sealed."""
+    """They move with the gradients: reported, then in an ended batch, then counted for a round."""
 
     def __init__(self) -> None:
         self._names: set[str] = set()
         self._reported: Sums = {}
         self._ended: Sums = {}
         self._counted: Sums = {}
-        self._sealed: Sums = {}
+        self._behind: Sums = {}
+        """Counted once the next round's batches were fixed."""
 
     # On the training thread
 
@@ -65,27 +66,32 @@ class Figures:
         reported, self._reported = self._reported, {}
         _pour({name: (total / n * samples, samples) for name, (total, n) in reported.items()}, self._ended)
 
+    def drop_reported(self) -> None:
+        self._reported.clear()
+
     def drop_uncounted(self) -> None:
         self._ended.clear()
 
     # Under the place's lock
 
-    def count(self) -> None:
-        _pour(self._ended, self._counted)
+    def count(self, *, behind: bool) -> None:
+        _pour(self._ended, self._behind if behind else self._counted)
 
-    def seal(self) -> dict[str, Mean]:
-        _pour(self._counted, self._sealed)
+    def means(self) -> dict[str, Mean]:
         return {
             name: Mean(
                 value=max(min(total / weight, LARGEST_FIGURE), -LARGEST_FIGURE),
                 samples=min(weight, (1 << 40) - 1),
             )
-            for name, (total, weight) in self._sealed.items()
+            for name, (total, weight) in self._counted.items()
             if weight
         }
 
-    def release(self, *, spent: bool) -> None:
-        _pour(self._sealed, {} if spent else self._counted)
+    def spend(self) -> None:
+        self._counted = {}
+
+    def close_up(self) -> None:
+        _pour(self._behind, self._counted)
 
     def forget(self) -> None:
-        self._counted, self._sealed = {}, {}
+        self._counted, self._behind = {}, {}

@@ -76,12 +76,13 @@ class Mailbox:
         with self._changing() as place:
             place.sealed = True
             offer = self._method.seal()
-            return offer and offer._replace(figures=place.figures.seal())
+            return offer and offer._replace(figures=place.figures.means())
 
     def release(self, *, discard: bool = False) -> None:
         with self._changing() as place:
             place.called = place.sealed = False
-            place.figures.release(spent=discard)
+            if discard:
+                place.figures.spend()
             self._method.release(discard=discard)
 
     def commit(self, entry: Entry, contribution: Contribution | None) -> bool:
@@ -92,7 +93,6 @@ class Mailbox:
             place.memory_at[place.head.epoch] = exchange.memory
             exchange.committed(entry.result, contribution)
             self._method.committed(entry, contribution)
-            place.figures.release(spent=True)
             place.push(entry)
             place.head, place.called, place.sealed = entry.head, False, False
             return True

@@ -89,7 +89,7 @@ class Accumulation:
                 if not self.untidy() and (self._lag or not place.sealed):
                     window = self._back if self._closed else self._front
                     first = window.count(samples, buffers.kept, kept)
-                    place.figures.count()
+                    place.figures.count(behind=self._closed)
                     window.hyperparameters = hyperparameters[self._open_round() > place.applied.epoch + 1]
                     break
             # The round went without this batch. Should the attempt fail, the batch still counts.
@@ -128,6 +128,7 @@ class Accumulation:
                     return
                 front, back = self._front, self._back
                 first = front.count_window(back)
+                self._place.figures.close_up()
             front.add_window(back, first=first)
             front.settled.set()
         except BaseException:
@@ -254,8 +255,8 @@ class Accumulation:
         self._counted, self._resent = self._front.samples if contribution else 0, False
         self._pace.round_ended(entry, self._counted)
         self._front.samples = 0
-        if not (self._lag and self._back.samples):
-            self._place.figures.forget()  # of batches that the round went without
+        self._place.figures.spend()
+        self._place.figures.close_up()
         if self._lag:
             self._front, self._back = self._back, self._front
 

@@ -100,7 +100,7 @@ class Turns:
                 self._steps += 1
                 if self._place.load is None:
                     self._samples = [held + samples for held in self._samples]
-                    self._place.figures.count()
+                    self._place.figures.count(behind=self._sending is not None)
         yield from ()
 
     def tidy(self) -> None:
@@ -297,6 +297,8 @@ class Turns:
             self._refused, self._sent_at = True, self._steps - self._delay
         elif self._sending is not None and self._sending.difference is None:
             self._sending = None
+        if self._sending is None:
+            self._place.figures.close_up()
 
     def committed(self, entry: Entry, contribution: Contribution | None) -> None:
         sending, self._sending, self._pulled = self._sending, None, None
@@ -305,6 +307,8 @@ class Turns:
         self._sent_at = sending.step if sending else self._steps - self._delay
         if sending is not None:
             self._buffers_sent = sending.buffers[1]
+            self._place.figures.spend()
+        self._place.figures.close_up()
 
     def forget(self) -> None:
         self._samples, self._unmerged = [0] * len(self._fragments), [0] * len(self._fragments)
