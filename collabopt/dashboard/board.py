@@ -22,6 +22,7 @@ STATE_FORMAT = 1
 @dataclass
 class _Peer:
     news: MemberNews
+    term: int
     earlier_samples: int = 0
     """Those that only a past coordinator knew of."""
     gone: str | None = None
@@ -44,6 +45,7 @@ class Board:
         self.curve = Curve()
         self._view: View | None = None
         self._seen_at: float | None = None
+        self._round_at = 0.0
         self._serial = 0
         self._peers: dict[str, _Peer] = {}
         self._recent: deque[RoundNews] = deque(maxlen=RECENT_ROUNDS)
@@ -55,25 +57,28 @@ class Board:
             self._serial = 0
         self._view, self._seen_at, self.unseen = view, time, None
         for news in view.members:
-            self._see_member(news)
+            self._see_member(news, view.term)
         causes: dict[str | None, str] = {}
         for round_ in view.rounds:
             if round_.serial > self._serial:
                 self._recent.append(round_)
-                when = time - (view.at - round_.at) / 1000
-                self.curve.add(round_.epoch, when, round_.samples, _seconds(round_), _clean(round_.figures))
+                self._round_at, samples = time - _age(round_, view), round_.samples / view.fragments
+                self.curve.add(
+                    round_.epoch, self._round_at, samples, _seconds(round_), _clean(round_.figures)
+                )
         for event in view.events:
             if event.serial > self._serial:
-                self._see_event(event, time - (view.at - event.at) / 1000)
+                self._see_event(event, time - _age(event, view))
                 if event.kind in ("left", "lost"):
                     causes[event.peer] = one_line(event.cause) or "it left"
         self._serial = max(self._serial, view.last_serial)
         self._mark_gone({*view.expected, *(news.id for news in view.members)}, causes)
 
-    def _see_member(self, news: MemberNews) -> None:
-        peer = self._peers.setdefault(news.id, _Peer(news))
-        peer.earlier_samples += max(peer.news.samples - news.samples, 0)
-        peer.news, peer.gone = news, None
+    def _see_member(self, news: MemberNews, term: int) -> None:
+        peer = self._peers.setdefault(news.id, _Peer(news, term))
+        if term != peer.term or news.samples < peer.news.samples:
+            peer.earlier_samples = max(peer.samples - news.samples, 0)
+        peer.news, peer.term, peer.gone = news, term, None
 
     def _see_event(self, event: EventNews, time: float) -> None:
         name = event.peer and (one_line(event.name) or self._name_of(event.peer))
@@ -93,8 +98,7 @@ class Board:
                 peer.gone = causes.get(peer_id, "the coordinator no longer lists it")
         # Those who gave least are forgotten first, so that passers-by cannot empty the leaderboard.
         gone = sorted((peer for peer in self._peers.values() if peer.gone), key=lambda peer: -peer.samples)
-        absent = [peer for peer in self._peers.values() if peer.gone is None][2 * len(present) :]
-        for peer in gone[MAX_GONE:] + absent:
+        for peer in gone[MAX_GONE:]:
             del self._peers[peer.news.id]
 
     def _name_of(self, peer_id: str) -> str:
@@ -114,8 +118,8 @@ class Board:
             "seen_at": self._seen_at,
             "epoch": head.epoch if head else 0,
             "commit": head.id.hex() if head else None,
-            "samples": head.samples if head else 0,
-            "samples_per_second": sum(r.samples for r in recent) / seconds if seconds >= 1e-6 else None,
+            "samples": head.samples // self._fragments if head else 0,
+            "samples_per_second": self._rate(seconds),
             "figures": next((_clean(r.figures) for r in reversed(recent) if r.figures), {}),
             "next_round": view.prospect.model_dump() if view else None,
             "round_seconds": {p: sum(getattr(r, p) for r in recent) / len(recent) for p in PHASES if recent},
@@ -127,12 +131,23 @@ class Board:
             "join_line": self._join_line if self.is_open else None,
         }
 
+    @property
+    def _fragments(self) -> int:
+        return self._view.fragments if self._view else 1
+
+    def _rate(self, seconds: float) -> float | None:
+        """It falls once the next round has taken longer than any recent one, as when the run has stalled."""
+        if seconds < 1e-6 or self._seen_at is None:
+            return None
+        overdue = max(self._seen_at - self._round_at - max(map(_seconds, self._recent)), 0)
+        return sum(round_.samples for round_ in self._recent) / self._fragments / (seconds + overdue)
+
     def _rows(self) -> list[dict[str, Any]]:
         coordinator = self._view.members[0].id if self._view and self._view.members else None
         committed = self._view.head.samples if self._view and self._view.head else 0
         total = max(committed, sum(peer.samples for peer in self._peers.values()))
         ranked = sorted(self._peers.values(), key=lambda peer: -peer.samples)
-        return [_row(peer, coordinator, total) for peer in ranked]
+        return [_row(peer, coordinator, total, self._fragments) for peer in ranked]
 
     def _holdups(self, seconds: float) -> list[dict[str, Any]]:
         delays: Counter[tuple[str, str]] = Counter()
@@ -152,7 +167,7 @@ class Board:
         ]
 
 
-def _row(peer: _Peer, coordinator: str | None, total: int) -> dict[str, Any]:
+def _row(peer: _Peer, coordinator: str | None, total: int, fragments: int) -> dict[str, Any]:
     news = peer.news
     return {
         "id": news.id,
@@ -169,10 +184,14 @@ def _row(peer: _Peer, coordinator: str | None, total: int) -> dict[str, Any]:
         "round_trip": news.profile.round_trip or None,
         "batch_seconds": news.batch_seconds or None,
         "loss": news.loss,
-        "samples": peer.samples,
+        "samples": peer.samples // fragments,
         "share": peer.samples / max(total, 1),
         "awaited": news.awaited and not peer.gone,
     }
+
+
+def _age(news: RoundNews | EventNews, view: View) -> float:
+    return max(view.at - news.at, 0) / 1000
 
 
 def _seconds(round_: RoundNews) -> float:

@@ -16,9 +16,9 @@ class _Point:
 
     epoch: int
     time: float
-    samples: int
+    samples: float
     seconds: float
-    sums: dict[str, tuple[float, int]] = field(default_factory=dict)
+    sums: dict[str, tuple[float, float]] = field(default_factory=dict)
     """By figure, a weighted sum and its weight."""
     rounds: int = 1
 
@@ -40,11 +40,13 @@ class Curve:
         """The rounds in a full point."""
 
     def add(
-        self, epoch: int, time: float, samples: int, seconds: float, figures: Mapping[str, float]
+        self, epoch: int, time: float, samples: float, seconds: float, figures: Mapping[str, float]
     ) -> None:
         points = self._points
         while points and points[-1].epoch >= epoch:  # the run has healed, or gone back to a checkpoint
             points.pop()
+        if not points:
+            self._stride = 1
         sums = {name: (value * samples, samples) for name, value in figures.items() if samples}
         point = _Point(epoch, time, samples, seconds, sums)
         if points and points[-1].rounds < self._stride:

@@ -337,6 +337,8 @@ class View(Record):
     at: Count
     head: Head | None
     prospect: Prospect
+    fragments: Annotated[int, Field(ge=1, le=1024)] = 1
+    """They take turns, and the round of each counts the same samples again."""
     members: Annotated[tuple[MemberNews, ...], Field(fail_fast=True, max_length=MAX_MEMBERS)]
     """The coordinator is first."""
     expected: Annotated[tuple[PeerId, ...], Field(fail_fast=True, max_length=MAX_MEMBERS)]

@@ -59,12 +59,13 @@ class Gallery:
 
     def _view(self, seen: int) -> View:
         roll, rounds, journal = self._roll, self._rounds, self._roll.journal
-        head, waited_for = roll.best_head(), set(rounds.awaited())
+        head, spec, waited_for = roll.best_head(), self._spec(), set(rounds.awaited())
         return View(
             term=self._term,
             at=journal.stamp(now()),
             head=head,
-            prospect=rounds.prospect(head, self._spec()),
+            prospect=rounds.prospect(head, spec),
+            fragments=len(spec.layouts) if spec else 1,
             members=tuple(self._news_of(m, head, m in waited_for) for m in roll.attendees.values()),
             expected=tuple(self._awaited())[:MAX_MEMBERS],
             rounds=tuple(news for news in journal.rounds if news.serial > seen),

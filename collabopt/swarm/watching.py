@@ -14,6 +14,7 @@ from collabopt.swarm.network import PATIENCE, TICK, Network, OtherVersionError
 LOOK_SECONDS = 1.0
 WAVE, WAVE_SECONDS = 4, 0.5
 LONGEST_PAUSE = 3.0
+MAX_HOPS = 4
 
 
 @dataclass(frozen=True)
@@ -49,12 +50,14 @@ async def _find(network: Network) -> tuple[Link, View] | Unseen:
     errors: list[PeerError] = []
     found: list[tuple[Link, View]] = []
     tasks: list[asyncio.Task[None]] = []
-    asked: set[str] = set()
+    asked: set[Contact] = set()  # not ids: an invite may give a peer's old address
 
     async def ask(contact: Contact | None) -> None:
         try:
-            while contact is not None and contact.id not in asked:
-                asked.add(contact.id)
+            for _ in range(MAX_HOPS):
+                if contact is None or contact in asked:
+                    return
+                asked.add(contact)
                 link, answer = await _look(network, contact)
                 if isinstance(answer, View):
                     found.append((link, answer))

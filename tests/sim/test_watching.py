@@ -1,6 +1,7 @@
 """What a watcher sees of a run, beside what the referee knows. All times are virtual."""
 
 from collections import Counter
+from contextlib import closing
 from random import Random
 
 import pytest
@@ -9,6 +10,7 @@ from collabopt.admission import Gate
 from collabopt.dashboard.board import Board
 from collabopt.dashboard.watch import watch
 from collabopt.errors import AdmissionError
+from collabopt.protocol.news import Mean
 from collabopt.swarm import gallery
 from collabopt.swarm.environment import Environment
 from tests.sim.loop import Loop
@@ -20,12 +22,12 @@ from tests.sim.world import World
 
 
 class Watcher:
-    def __init__(self, world, name="watcher", token=None):
+    def __init__(self, world, name="watcher", token=None, anchors=()):
         self.name, self.board, self.error = name, Board(RUN_ID, "the line"), None
         self.host = Host(world.internet, name, reach="outbound")
         self.loop = Loop(world.timeline, name, 0, lambda: 0.0)
         owned = isinstance(world, OwnedWorld)
-        gate, dawn = (Gate(world.charter.run, token), world._dawn) if owned else (None, 0.0)
+        gate, dawn = (Gate(world.charter.run, token, anchors=anchors), world._dawn) if owned else (None, 0.0)
         env = Environment(self.host, world.directory, Random(0), lambda: dawn + world.now, gate=gate)
         self.loop.create_task(self._watch(env))
         world._everyone.append(self)
@@ -175,3 +177,57 @@ def test_a_crowd_of_strangers_shares_one_allowance_and_does_not_slow_a_token_hol
         assert own >= 18
         assert len(world.sent("view", since=since)) - own <= 20 * gallery.VIEWS_PER_SECOND + 1
         assert all(watcher["live"] and watcher["join_line"] == "the line" for watcher in crowd)
+
+
+def test_it_finds_an_owner_that_has_come_back_at_another_address_than_its_invite_gives():
+    with OwnedWorld() as world:
+        owner = world.add()
+        watcher = Watcher(world, anchors=(owner.host.contact,))
+        world.until(lambda: watcher["live"], within=5)
+        world.kill(owner)
+        world.until(lambda: not watcher["live"], within=5)
+        world.restart(owner, moved=True)
+        world.until(lambda: watcher["live"], within=20)
+
+
+def test_a_sample_counts_once_however_many_fragments_take_turns():
+    with World(recipe=Recipe(fragments=2)) as world:
+        [only] = world.start(1)
+        watcher = Watcher(world)
+        world.run(100)
+        rate = only.batch / only.batch_seconds
+        assert watcher["samples_per_second"] == pytest.approx(rate, rel=0.1)
+        assert watcher.board.curve.columns()["samples_per_second"][-1] == pytest.approx(rate, rel=0.1)
+        assert (
+            watcher["samples"] == watcher["peers"][0]["samples"] == pytest.approx(rate * world.now, rel=0.1)
+        )
+
+
+@pytest.mark.parametrize(
+    ("recipe", "losses"),
+    [(Recipe(target=12, overlap=True), [1.0, 2.0, 3.0]), (Recipe(fragments=1, delay=2), [2.0])],
+    ids=["overlap", "diloco"],
+)
+def test_a_round_that_is_tried_again_has_no_figures_of_batches_that_it_does_not_hold(recipe, losses):
+    _, engine = recipe.build(0, lambda: 0.0)
+    mailbox = engine.mailbox
+    mailbox.arrived(True)
+
+    def step(loss):
+        engine.place.figures.report({"loss": loss})
+        with closing(engine.step(4)) as waits:
+            next(waits, None)
+
+    for loss in losses:
+        step(loss)
+    first = mailbox.seal()
+    step(100.0)
+    mailbox.release()
+    again = mailbox.seal()
+    assert again.samples == first.samples == 4 * len(losses)
+    assert again.figures == first.figures == {"loss": Mean(value=2.0, samples=first.samples)}
+    if recipe.overlap:
+        mailbox.release()
+        engine.method.tidy()
+        merged = mailbox.seal()
+        assert (merged.samples, merged.figures) == (16, {"loss": Mean(value=26.5, samples=16)})

@@ -137,3 +137,33 @@ def test_any_valid_views_can_be_shown(views):
     json.dumps(status | board.curve.columns(), allow_nan=False)
     assert describe(status).replace("\n", "").isprintable()
     assert samples_in(status)
+
+
+def test_samples_are_not_counted_twice_when_a_coordinator_that_knew_more_comes_back():
+    board = Board("run")
+    for term, samples in [(1, 100), (2, 20), (2, 50), (3, 125), (3, 135)]:
+        board.see(view([member("a", samples=samples)], term=term), NOW)
+    assert board.status()["peers"][0]["samples"] == 100 + 30 + 10
+
+
+def test_the_rate_of_a_run_that_has_stalled_falls():
+    board = Board("run")
+    board.see(view([member("a")], [round_news(1), round_news(2)]), NOW)
+    board.see(view([member("a")]), NOW + 0.9)
+    assert board.status()["samples_per_second"] == pytest.approx(100)
+    board.see(view([member("a")], term=2), NOW + 1000)
+    assert board.status()["samples_per_second"] < 1
+
+
+def test_a_run_that_begins_again_is_drawn_round_by_round():
+    curve = Curve()
+    for epoch in [*range(1, 20 * MAX_POINTS), 1, 2, 3]:
+        curve.add(epoch, epoch, 1, 1.0, {})
+    assert curve.columns()["epoch"] == [1, 2, 3]
+
+
+def test_no_news_is_dated_in_the_future_which_the_page_could_not_show():
+    board, ahead = Board("run"), {"at": 1 << 61}
+    events = [event(2, "joined", "a").model_copy(update=ahead)]
+    board.see(view([member("a")], [round_news(1, **ahead)], events), NOW)
+    assert board.status()["events"][0]["time"] == board.curve.columns()["time"][0] == NOW
