@@ -1,12 +1,13 @@
 """`collabopt status`, `collabopt dashboard` and its page in Chromium, against real swarms."""
 
+import json
 import re
 import signal
 import socket
 import time
 import urllib.error
 import urllib.request
-from contextlib import closing
+from contextlib import ExitStack, closing
 
 import pytest
 from playwright.sync_api import expect
@@ -16,6 +17,7 @@ from benchmarks.large_run import LargeRun
 from collabopt.dashboard.board import Board
 from tests.integration.commands import Terminals
 from tests.integration.test_commands import ENDLESS
+from tests.integration.test_demo import Demo
 from tests.processes import Crew
 from tests.reference import feed, make_model
 from tests.swarms import PATIENCE, eventually
@@ -195,3 +197,24 @@ def test_a_closed_run_is_shown_to_its_owner_and_to_tokens_alone(terminals):
     eventually(lambda: 'collabopt_peers{run="poems"} 1.0' in fetch(urls["metrics"]))
     assert "collabopt_invite" not in fetch(f"{urls['url']}state")
     dashboard.stop(signal.SIGTERM)
+
+
+def test_the_demo_serves_its_own_run_and_leaves_nothing_behind(monkeypatch):
+    for name in "DISPLAY", "WAYLAND_DISPLAY":
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("BROWSER", "true")
+    with ExitStack() as stack:
+        demo = Demo(stack, ["--dashboard", "--epochs", "8", "--json"])
+        url = next(line for line in demo.process.stderr if "The dashboard is at" in line).split()[-1]
+        assert url.startswith("http://127.0.0.1:") and "<title>" in fetch(url)
+        state = eventually(lambda: (seen := json.loads(fetch(f"{url}state")))["epoch"] == 8 and seen)
+        assert {(peer["name"], peer["device"]) for peer in state["peers"] + state["gone"]} == {
+            ("laptop", "CPU"),
+            ("node", "2 x CPU"),
+            ("latecomer", "CPU"),
+        }
+        assert state["run_id"] == "demo" and all(state["history"]["figures"]["loss"])
+        status, output, progress = demo.end()
+    assert status == 0 and json.loads(output)["epochs"] == 8, progress
+    with pytest.raises(urllib.error.URLError):
+        fetch(url)
