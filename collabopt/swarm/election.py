@@ -192,12 +192,16 @@ class Election:
                 await asyncio.wait(tasks, timeout=WAVE_SECONDS)
 
     async def ask(self, contact: Contact, ask: Ask, *, again: bool = True) -> Answer:
-        with closing(await self._network.open(contact)) as link:
-            link.send(ask)
-            try:
+        began, opened = now(), False
+        try:
+            with closing(await self._network.open(contact)) as link:
+                opened = True
+                link.send(ask)
                 return await link.receive(Answer, limit=16 << 10, patience=PATIENCE)
-            except PeerError as error:
-                if error.silent or error.bad_input or not again:
-                    raise
-        # The peer was there a moment ago. To take a broken connection for its death would split the run.
+        except PeerError as error:
+            # A connection may also break as it opens. Dialling again is cheap only if that failed quickly.
+            broke = opened or (not ask.leading and contact.id != ask.lost and now() - began < TICK)
+            if error.silent or error.bad_input or isinstance(error, RefusedError) or not (broke and again):
+                raise
+        # To take a broken connection for the peer's death would split the run.
         return await self.ask(contact, ask, again=False)

@@ -16,6 +16,8 @@ from collabopt.swarm.rounds import Rounds
 
 VIEWS_PER_SECOND, BYTES_PER_SECOND = 10, 64 << 10
 """For all strangers together, and again for all other watchers: more of them only slow one another."""
+MAX_WATCHERS = 256
+"""Of each of the two kinds. They must leave the members enough of the run's streams."""
 MAX_LOOK_BYTES = 64
 
 
@@ -31,13 +33,15 @@ class Gallery:
         self._roll, self._rounds, self._term, self._spec, self._awaited = roll, rounds, term, spec, awaited
         self._turns = {known: asyncio.Lock() for known in (False, True)}
         self._not_before = dict.fromkeys(self._turns, 0.0)
-        self._links: dict[Link, None] = {}
+        self._links: dict[Link, bool] = {}
         self._closed = False
 
     async def admit(self, link: Link) -> None:
         """Answer the `Look` that opened this stream, and each one after it."""
         known, seen = link.trusted or link.grant is not None, 0
-        self._links[link] = None
+        if list(self._links.values()).count(known) >= MAX_WATCHERS:
+            return
+        self._links[link] = known
         try:
             while not self._closed:
                 async with self._turns[known]:

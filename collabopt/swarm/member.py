@@ -279,7 +279,9 @@ class Member:
 
     def _on_roster(self, allegiance: Allegiance, roster: Roster) -> None:
         present = {contact.id: contact for contact in roster.members}
-        self._mesh.forget({old.id for old in self._roster if _has_gone(old, present.get(old.id))})
+        gone = {old.id for old in self._roster if _has_gone(old, present.get(old.id))}
+        self._mesh.forget(gone)
+        self._switchboard.forget(gone)
         self._roster, self._contributors = roster.members, frozenset(roster.contributors)
         if self._follower is not None:
             self._follower.pause(roster.paused)

@@ -1,7 +1,8 @@
 """A member's streams other than its control stream: who serves each that comes in, and the way to a donor."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+from weakref import WeakKeyDictionary
 
 from collabopt.protocol.contact import Contact
 from collabopt.protocol.messages import (
@@ -33,6 +34,7 @@ class Switchboard:
     ) -> None:
         self._network, self._election, self._mesh, self._coordinator = network, election, mesh, coordinator
         self._bridges = Bridges(network)
+        self._to_donors: WeakKeyDictionary[Link, str] = WeakKeyDictionary()
         self.donor: Donor | None = None
         self.leaving = False
 
@@ -70,6 +72,17 @@ class Switchboard:
 
     async def reach(self, donor: Contact) -> Link:
         """A link to another member: direct if we can, and otherwise through the coordinator."""
+        link = await self._open(donor)
+        self._to_donors[link] = donor.id
+        return link
+
+    def forget(self, gone: Collection[str]) -> None:
+        """If one of them restarts, its new streams hide the silence of these for a whole minute."""
+        for link, donor in list(self._to_donors.items()):
+            if donor in gone:
+                link.close()
+
+    async def _open(self, donor: Contact) -> Link:
         allegiance = self._election.allegiance
         if allegiance is None:
             raise PeerError(donor.id, "out of reach until there is a coordinator")

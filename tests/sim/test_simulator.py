@@ -32,6 +32,18 @@ def test_no_storm_breaks_a_promise(first):
     assert fired.total() > 25 and len(fired) > 8
 
 
+@pytest.mark.parametrize(
+    "seed",
+    [
+        pytest.param(1274, id="a donor loses power, and is back elsewhere while it is asked for its state"),
+        pytest.param(2731, id="the same, when the donor was the coordinator"),
+        pytest.param(2978, id="a connection between two survivors breaks as it opens"),
+    ],
+)
+def test_a_rare_storm(seed):
+    assert simulate(seed).fired
+
+
 def test_a_seed_replays_exactly_also_in_another_process():
     prints = [simulate(seed).world.fingerprint() for seed in (*range(8), *range(8))]
     assert prints[:8] == prints[8:] and len(set(prints)) == 8

@@ -231,3 +231,14 @@ def test_a_round_that_is_tried_again_has_no_figures_of_batches_that_it_does_not_
         engine.method.tidy()
         merged = mailbox.seal()
         assert (merged.samples, merged.figures) == (16, {"loss": Mean(value=26.5, samples=16)})
+
+
+def test_strangers_cannot_take_every_watchers_place(monkeypatch):
+    monkeypatch.setattr(gallery, "MAX_WATCHERS", 3)
+    with OwnedWorld() as world:
+        world.add()
+        crowd = [Watcher(world, f"stranger{number}") for number in range(5)]
+        world.run(5)
+        guest = Watcher(world, "guest", world.token())
+        world.run(5)
+        assert sum(watcher["live"] for watcher in crowd) == 3 and guest["live"]
