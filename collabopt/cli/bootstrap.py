@@ -11,6 +11,7 @@ import typer
 
 from collabopt.cli.options import AsJson
 from collabopt.cli.output import print_result
+from collabopt.cli.run_options import StateDir
 from collabopt.cli.signals import ended_at_once, interrupted_once
 from collabopt.errors import ConfigError, NetworkError
 from collabopt.net.platforms import require_supported_system
@@ -41,7 +42,7 @@ def bootstrap(
     ] = None,
     identity_path: Annotated[
         Path | None,
-        typer.Option(metavar="FILE", help="The key file, made if missing. By default in your data folder."),
+        typer.Option(metavar="FILE", help="The key file, made if missing. By default in --state-dir."),
     ] = None,
     assist: Annotated[
         list[str] | None,
@@ -59,6 +60,7 @@ def bootstrap(
         float, typer.Option(metavar="SECONDS", help="How long to wait for an initial peer.")
     ] = 45.0,
     use_ipfs: Annotated[bool, typer.Option("--use-ipfs", hidden=True)] = False,
+    state_dir: StateDir = None,
     as_json: AsJson = False,
 ) -> None:
     """Run a long-lived peer that others join through.
@@ -78,8 +80,9 @@ def bootstrap(
     with interrupted_once(), suppress(KeyboardInterrupt):
         with ended_at_once(status=0):
             from collabopt.peer import Peer
+            from collabopt.volunteer.home import Home
 
-            identity_path = (identity_path or _default_identity_path()).expanduser().absolute()
+            identity_path = (identity_path or Home(state_dir).bootstrap_key).expanduser().absolute()
             peer = Peer(
                 initial_peers,
                 host_maddrs=host_maddrs or _default_host_maddr(),
@@ -133,12 +136,6 @@ def _describe_reach(widest: str) -> str:
         f"Its address works on this local network only. For the internet, forward port {address.port} "
         f"and add --announce-maddrs /ip4/PUBLIC_IP/tcp/{address.port}."
     )
-
-
-def _default_identity_path() -> Path:
-    from platformdirs import user_data_path
-
-    return user_data_path("collabopt") / "bootstrap.key"
 
 
 def _default_host_maddr() -> str:

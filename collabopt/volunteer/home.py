@@ -1,6 +1,7 @@
 """What a machine keeps of its runs between starts.
 
     owner.key                       signs the runs that this user creates
+    bootstrap.key                   the identity of `collabopt bootstrap`
     runs/NAME-HASH/
         owner/, peer-1/, peer-2/    one seat for each process that takes part at once
             identity.key, position-RANK.json, members.json, revocations, checkpoints/
@@ -101,6 +102,10 @@ class Home:
     @property
     def owner_key(self) -> Path:
         return self.path / "owner.key"
+
+    @property
+    def bootstrap_key(self) -> Path:
+        return self.path / "bootstrap.key"
 
     def created(self) -> dict[str, Seat]:
         """By name, the runs that `collabopt create` has served from here."""

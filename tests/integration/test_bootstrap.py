@@ -52,6 +52,7 @@ run_dht.main()
 def home(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.delenv("XDG_DATA_HOME", raising=False)
+    monkeypatch.delenv("COLLABOPT_STATE_DIR", raising=False)
     return tmp_path
 
 
@@ -152,6 +153,13 @@ async def test_peers_of_both_kinds_meet_through_it_and_its_address_outlasts_a_re
                     await newcomer.transport.open(contact, RELAY_PROTOCOL)
                 while not await listed(ours, "poems") == await listed(ours, "v1.5") == {peer_id}:
                     await asyncio.sleep(0.05)
+
+
+async def test_its_key_is_kept_in_the_state_folder(home, monkeypatch):
+    monkeypatch.setenv("COLLABOPT_STATE_DIR", str(home / "state"))
+    async with bootstrap("--host-maddrs", LOOPBACK, "--json", stopped_by=signal.SIGTERM) as line:
+        assert json.loads(line)["identity_path"] == str(home / "state/bootstrap.key")
+    assert list(home.rglob("*.key")) == [home / "state/bootstrap.key"]
 
 
 def test_an_assistant_that_fails_says_so_and_enters_the_run_again(monkeypatch, caplog):
