@@ -56,7 +56,7 @@ def from_checkpoint(source: str, run_file: Path | None, home: Home, resources: R
     created = {} if path.is_file() else home.created()
     if source in created and not (path / RUN_FILE).exists():
         served = created[source].read("served", checkpoints=str)
-        path = Path(served["checkpoints"]) if served else created[source].checkpoints
+        path = created[source].path / served["checkpoints"] if served else created[source].checkpoints
     elif not path.exists():
         known = f" The runs created here are: {', '.join(map(repr, created))}." if created else ""
         raise ConfigError(f"{source} is no invite, checkpoint, folder or run that was created here.{known}")

@@ -62,7 +62,9 @@ def host(
 
         invite = invite_through(peer)
         charter.save(seat.charter)
-        seat.write("served", invite=str(invite), port=port, checkpoints=str(folder))
+        # The default folder is named from the seat, so that the state folder can move.
+        place = saving.folder or folder.relative_to(seat.path)
+        seat.write("served", invite=str(invite), port=port, checkpoints=str(place))
         if served and served["invite"] != str(invite):
             log.warning("The addresses have changed since the last start, so give out the new invite.")
         log.info("The owner's key is %s: keep a copy. Checkpoints go to %s.", home.owner_key, folder)

@@ -88,6 +88,9 @@ def test_a_run_goes_to_its_end_and_every_source_exports_the_same_weights(termina
     assert "being served" in create(ENDLESS).ends(1).stderr
     assert owner.stop(signal.SIGTERM).prints() == line
 
+    (tmp_path / "owner").rename(tmp_path / "moved")
+    assert str(tmp_path / "moved") in terminals.run("moved", "export", "poems", "-o", "model").ends().prints()
+
 
 def test_a_run_outlives_its_owner_being_killed_and_then_everyone_leaving(terminals, create, tmp_path):
     flags = "--checkpoint-every", "0.2s", "--keep", 2, "--json"
