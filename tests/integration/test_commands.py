@@ -13,9 +13,11 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+import collabopt
 from collabopt.optim import checkpoint_file
+from collabopt.tasks.transformer import ByteTransformer
 from tests.contract.networks import closed_port
-from tests.integration.commands import Terminals
+from tests.integration.commands import CHECKOUT, Terminals
 from tests.integration.public_run import COUNTED, JOINED
 from tests.swarms import in_background
 
@@ -90,6 +92,15 @@ def test_a_run_goes_to_its_end_and_every_source_exports_the_same_weights(termina
 
     (tmp_path / "owner").rename(tmp_path / "moved")
     assert str(tmp_path / "moved") in terminals.run("moved", "export", "poems", "-o", "model").ends().prints()
+
+
+def test_the_manuals_python_joins_a_run_of_default_settings(create, monkeypatch):
+    monkeypatch.delenv("COLLABOPT_TOKEN", raising=False)
+    (code,) = re.findall(r"```python\n(.*?)```", (CHECKOUT / "docs/joining.md").read_text(), re.DOTALL)
+    invite, model = create(RUN, "--json").prints()["invite"], ByteTransformer(16, 1, 2)
+    exec(code, names := {"collabopt": collabopt, "os": os, "torch": torch, "invite": invite, "model": model})
+    with names["peer"], names["opt"] as opt:
+        assert (opt.run_id, opt.is_alive()) == ("poems", True)
 
 
 def test_a_run_outlives_its_owner_being_killed_and_then_everyone_leaving(terminals, create, tmp_path):
