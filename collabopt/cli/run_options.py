@@ -33,7 +33,10 @@ TokenText = Annotated[
     ),
 ]
 TokenFile = Annotated[Path | None, typer.Option(metavar="FILE", help="A file that holds the token.")]
-Data = Annotated[Path | None, typer.Option(metavar="PATH", help="Your own data, if the run asks for it.")]
+Data = Annotated[
+    Path | None,
+    typer.Option(metavar="PATH", help="Your own data: what the run asks for, or in place of its own."),
+]
 MaxDownload = Annotated[
     float, typer.Option(metavar="GB", help="The most that the run may make you fetch, in model and data.")
 ]
