@@ -92,4 +92,11 @@ def _free_port(earlier: list[int], default: int) -> int:
     for port in filter(None, [*earlier, default]):
         with suppress(NetworkError):
             return asyncio.run(claim_port(Address.tcp("0.0.0.0", port))).port
-    return asyncio.run(claim_port(Address.tcp("0.0.0.0", 0))).port
+    port = asyncio.run(claim_port(Address.tcp("0.0.0.0", 0))).port
+    log.warning(
+        "Port %d is in use, so this run listens on %d. Open or forward that one, "
+        "or choose another with --host-maddrs.",
+        default,
+        port,
+    )
+    return port

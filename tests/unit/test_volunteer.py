@@ -8,10 +8,12 @@ import torch
 from rich.console import Console
 from torch import nn
 
-from collabopt import ConfigError, StateError
+from collabopt import ConfigError, NetworkError, StateError
 from collabopt.admission import OwnerKey
 from collabopt.cli.output import _PlainFormatter
+from collabopt.net.addresses import Address
 from collabopt.runs import MAX_DOWNLOAD, Job, parse_run_file
+from collabopt.volunteer import hosting
 from collabopt.volunteer.checkpoints import Keeper, newest_first
 from collabopt.volunteer.devices import choose_devices, fit_batch
 from collabopt.volunteer.display import Standing
@@ -120,6 +122,18 @@ def test_each_process_has_a_seat_of_its_own_whatever_the_run_is_called(tmp_path)
     with home.free_seat(run) as again, home.free_seat(OwnerKey.generate().run(run.name)) as namesake:
         assert again == first
         assert namesake.path.parent != first.path.parent
+
+
+def test_an_owner_is_told_when_the_usual_port_is_taken(monkeypatch, caplog):
+    async def claim_port(address):
+        if address.port == 27182:
+            raise NetworkError("It is in use.")
+        return Address.tcp("0.0.0.0", address.port or 40001)
+
+    monkeypatch.setattr(hosting, "claim_port", claim_port)
+    assert (hosting._free_port([40000], 27182), caplog.text) == (40000, "")
+    assert hosting._free_port([], 27182) == 40001
+    assert "Port 27182 is in use, so this run listens on 40001." in caplog.text
 
 
 def test_a_damaged_file_is_ignored_and_a_newer_one_refused(tmp_path):
