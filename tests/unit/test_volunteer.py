@@ -52,6 +52,9 @@ class Watched:
         with torch.random.fork_rng():
             self.trainer = Trainer(job, Assignment(run_file=RUN, seat=seat, batch_size=batch_size, **options))
 
+    def report(self, loss):
+        assert loss > 0
+
     def step(self, batch_size):
         self.sizes.append(batch_size)
 
