@@ -121,7 +121,8 @@ class Coordinator:
             # First in the roster, so that members who lose touch ask us before anyone else.
             self._roll.attendees = {member.id: member} | self._roll.attendees
         else:
-            log.info("%s has joined", member.label)
+            name = member.join.profile.name
+            log.info("%s has joined%s", member.label, f", as {name!r}" if name else "")
         if member.trusted and (spec := self.spec) is not None:
             # Contributors that came before any trusted trainer could not be checked. They will ask again.
             for early in [m for m in self._roll.attendees.values() if m.join.spec and not m.trusted]:

@@ -239,7 +239,8 @@ class Follower:
 
     async def _other_runs(self) -> str:
         runs = sorted(run for run in await self._env.directory.runs() if run != self._run_id)
-        return f"The runs here are: {', '.join(map(repr, runs[:20]))}." if runs else "No other run is here."
+        names = ", ".join(map(repr, runs[:20]))
+        return f"Runs seen here lately: {names}." if runs else "No other run is here."
 
     async def _replay(self, donor: Contact) -> str:
         """Apply the commits that follow ours in the donor's log, and say how that log ended."""

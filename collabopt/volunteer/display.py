@@ -37,11 +37,17 @@ class Standing:
     """The mean of this peer's own batches in the last epoch."""
     peers: int = 0
     share: float = 0.0
-    samples: int = 0
-    """Ours, in committed rounds."""
+    fragments: int = 1
+    """Under DiLoCo, a sample counts in one round of each."""
     bytes_sent: int = 0
     bytes_received: int = 0
+    _weight: int = 0
     _losses: list[float] = field(default_factory=list)
+
+    @property
+    def samples(self) -> int:
+        """Ours, in committed rounds."""
+        return self._weight // self.fragments
 
     def note_batch(self, loss: float) -> None:
         self._losses.append(loss)
@@ -53,7 +59,7 @@ class Standing:
         if report is not None:
             own = report.samples.get(peer_id, 0)
             self.peers, self.share = len(report.samples), own / max(sum(report.samples.values()), 1)
-            self.samples += own
+            self._weight += own
             self.bytes_sent += report.bytes_sent
             self.bytes_received += report.bytes_received
 

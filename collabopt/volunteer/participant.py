@@ -97,6 +97,7 @@ class Participant:
         """Until the run's end. The last state is saved however this ends, if it is whole."""
         opt, standing = self.opt, display.standing
         standing.epoch, standing.waiting_for = opt.local_epoch, opt._waiting_for
+        standing.fragments = len(opt._engine.method.exchanges)
         try:
             # Nobody computes a batch on the last epoch's weights, so no later round is called.
             while not self._job.run.stop.reached(opt.local_epoch):

@@ -8,7 +8,7 @@ import torch
 from rich.console import Console
 from torch import nn
 
-from collabopt import ConfigError, NetworkError, StateError
+from collabopt import ConfigError, NetworkError, RoundReport, StateError
 from collabopt.admission import OwnerKey
 from collabopt.cli.output import _PlainFormatter
 from collabopt.net.addresses import Address
@@ -189,3 +189,10 @@ def test_the_panel_shows_a_peers_words_as_plain_text():
         console.print(standing)
     assert "[red]poems" in screen.get()
     assert "waiting for [/bold] :smile: ?[2J more" in screen.get()
+
+
+def test_a_sample_that_counts_in_every_fragments_round_is_shown_once():
+    standing = Standing("run", None, True, fragments=2)
+    for epoch in range(1, 5):
+        standing.note_epoch(epoch, RoundReport(epoch, "", {"me": 6}, {}, None, 0.0, 0, 0), "me")
+    assert standing.samples == 12
