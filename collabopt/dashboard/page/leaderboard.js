@@ -2,7 +2,7 @@
 
 import { count, duration, element, number, percent, write } from "./format.js";
 
-export const MAX_ROWS = 320;
+const MAX_ROWS = 320;
 
 function link(peer) {
   const speed = (arrow, mbit) => mbit && `${arrow} ${mbit < 10 ? mbit.toFixed(1) : count(mbit)}`;
@@ -16,18 +16,18 @@ function newRow() {
   return element("tr", "", ...cells);
 }
 
-function fill(row, peer) {
+function fill(row, peer, most) {
   const reach = peer.coordinates ? "coordinator" : peer.reachable ? "direct" : "outbound only";
   const texts = [
     String(peer.rank), peer.name, peer.state, peer.device || "–", link(peer) || "–", reach, number(peer.loss),
-    `${count(peer.samples)} (${percent(peer.share)})`,
+    `${peer.samples < 1e5 ? count(peer.samples) : number(peer.samples)} (${percent(peer.share)})`,
   ];
   const badge = row.cells[2].firstChild;
   texts.forEach((text, column) => write(column === 2 ? badge : row.cells[column], text));
   badge.className = `badge ${peer.state}`;
   row.classList.toggle("gone", peer.state === "gone");
   row.title = [peer.name, peer.id, peer.cause].filter(Boolean).join("\n");
-  row.cells[7].style.setProperty("--share", percent(peer.share));
+  row.cells[7].style.setProperty("--share", percent(peer.samples / (most || 1)));
 }
 
 // Returns how many matching peers did not fit.
@@ -39,6 +39,6 @@ export function showPeers(body, state, search) {
     .filter((peer) => `${peer.name} ${peer.id} ${peer.device}`.toLowerCase().includes(wanted));
   const shown = matching.slice(0, MAX_ROWS);
   while (body.rows.length > shown.length) body.lastChild.remove();
-  shown.forEach((peer, index) => fill(body.rows[index] ?? body.appendChild(newRow()), peer));
+  shown.forEach((peer, index) => fill(body.rows[index] ?? body.appendChild(newRow()), peer, everyone[0].samples));
   return matching.length - shown.length;
 }
