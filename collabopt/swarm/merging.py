@@ -35,7 +35,8 @@ class Scout:
     ) -> None:
         self._run_id, self._network, self._election = run_id, network, election
         self._coordinator, self._tasks = coordinator, tasks
-        self._asking: set[str] = set()
+        self._asking: set[Contact] = set()
+        """Not by id, or asking at a peer's old address could keep us from ever trying its new one."""
         self._warned: set[str] = set()
         tasks.spawn(self._scan_directory())
         tasks.spawn(self._scan_lost())
@@ -79,10 +80,10 @@ class Scout:
         return Ask(contact=self._election.contact, seniority=NEWCOMER, lost=None, leading=True)
 
     def _ask_all(self, contacts: Iterable[Contact]) -> None:
-        skip = {self._network.me, *self._coordinator.members, *self._asking}
+        skip = {self._network.me, *self._coordinator.members}
         for contact in contacts:
-            if contact.addresses and contact.id not in skip:
-                self._asking.add(contact.id)
+            if contact.addresses and contact.id not in skip and contact not in self._asking:
+                self._asking.add(contact)
                 self._tasks.spawn(self._ask(contact))
 
     async def _ask(self, contact: Contact) -> None:
@@ -91,7 +92,7 @@ class Scout:
         except PeerError as error:
             log.debug("No answer from %s", error)
         finally:
-            self._asking.discard(contact.id)
+            self._asking.discard(contact)
 
     def _consider(self, answer: Answer) -> None:
         members, spec, rival = self._coordinator.members, self._coordinator.spec, answer.coordinator

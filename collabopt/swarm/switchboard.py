@@ -79,7 +79,7 @@ class Switchboard:
     def forget(self, gone: Collection[str]) -> None:
         """If one of them restarts, its new streams hide the silence of these for a whole minute."""
         for link, donor in list(self._to_donors.items()):
-            if donor in gone:
+            if donor in gone or link.remote in gone:  # the latter may be a bridge
                 link.close()
 
     async def _open(self, donor: Contact) -> Link:

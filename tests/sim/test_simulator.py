@@ -37,6 +37,8 @@ def test_no_storm_breaks_a_promise(first):
     [
         pytest.param(1274, id="a donor loses power, and is back elsewhere while it is asked for its state"),
         pytest.param(2731, id="the same, when the donor was the coordinator"),
+        pytest.param(6550, id="the same, when the coordinator bridged to the donor"),
+        pytest.param(3709, id="a lost peer is asked for at its old address, and listed at a new one"),
         pytest.param(2978, id="a connection between two survivors breaks as it opens"),
     ],
 )
