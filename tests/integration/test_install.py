@@ -48,7 +48,9 @@ def test_the_wheel_holds_the_typed_package_and_nothing_else(wheel):
     with zipfile.ZipFile(wheel) as archive:
         files = {name for name in archive.namelist() if ".dist-info/" not in name}
     modules = {str(path.relative_to(CHECKOUT)) for path in CHECKOUT.glob("collabopt/**/*.py")}
-    assert files == {*modules, "collabopt/py.typed"}
+    page = {str(path.relative_to(CHECKOUT)) for path in CHECKOUT.glob("collabopt/dashboard/page/*")}
+    assert files == {*modules, *page, "collabopt/py.typed"}
+    assert "collabopt/dashboard/page/index.html" in files
 
 
 def test_the_full_demo_runs_from_the_wheel(wheel, tmp_path):
