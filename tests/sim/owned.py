@@ -6,6 +6,7 @@ from random import Random
 from unittest.mock import patch
 
 from collabopt.admission import Charter, Gate, OwnerKey, RevocationList, Token
+from collabopt.admission.keys import KEY_BYTES
 from collabopt.protocol.framing import HEADER, Kind, parse_message
 from collabopt.swarm.environment import Environment
 from tests.sim.recipe import RUN_ID
@@ -44,9 +45,11 @@ class Pretender(Shameless):
 class OwnedWorld(World):
     """Its first peer is the owner. Throughout, only trusted peers may have any effect but their gradients."""
 
-    def __init__(self, *args, admission="open", **options):
-        super().__init__(*args, **options)
-        self.key = OwnerKey.generate()
+    def __init__(self, seed=0, *args, admission="open", **options):
+        super().__init__(seed, *args, **options)
+        self._secrets = Random(f"secrets {seed}")
+        """Groups are drawn by token, so a replay needs the same ones."""
+        self.key = OwnerKey(self._secrets.randbytes(KEY_BYTES))
         self.charter = Charter.sign(self.key, RUN_ID, RUN_FILE, admission=admission)
         self.revocations = RevocationList(self.charter.run)
         self.gates, self.trusted, self.pretenders = {}, set(), set()
@@ -62,13 +65,13 @@ class OwnedWorld(World):
     def __exit__(self, error, *rest):
         super().__exit__(error, *rest)
         if error is None:
-            self._check_roles()
+            self.check_roles()
 
     def _environment(self, host, *rest):
         env = Environment(host, *rest)
         return replace(env, gate=self.gates[host.id], wall_clock=lambda: self._dawn + env.wall_clock())
 
-    def _check_roles(self):
+    def check_roles(self):
         leaders = {frame.sender for frame in self.frames if frame.name in LEADERS_ONLY}
         assert leaders - self.pretenders <= self.trusted
         for commit in self.commits:
@@ -82,7 +85,8 @@ class OwnedWorld(World):
     def token(self, role="contributor", lifetime=DAY, **options):
         """Its lifetime counts from the present, in virtual time."""
         lifetime += self._dawn + self.now - time.time()
-        return Token.issue(self.key, RUN_ID, role=role, lifetime=lifetime, **options)
+        with patch("secrets.token_bytes", self._secrets.randbytes):
+            return Token.issue(self.key, RUN_ID, role=role, lifetime=lifetime, **options)
 
     def add(self, name=None, *, trusted=False, token=None, gate=None, **options):
         """A name that is known comes back with its token, and with nothing else."""

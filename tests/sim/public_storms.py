@@ -42,6 +42,9 @@ class StormViolation(Violation):
         super().__init__(what)
         self.kind, self.habits = kind, habits
 
+    def __reduce__(self):
+        return type(self), (self.kind, str(self), self.habits)
+
 
 @dataclass(frozen=True)
 class Setting:
@@ -184,60 +187,58 @@ class PublicStorm:
 
 
 @contextmanager
-def _storm(setting, habits, verbose):
+def _judged(habits):
     """Gives every violation a kind, and the odd peer's habits."""
+    try:
+        yield
+    except AssertionError as error:
+        kind, habits = getattr(error, "kind", "safety"), getattr(error, "habits", ()) or habits
+        raise StormViolation(kind, str(error) or repr(error), habits) from error.__cause__
+
+
+@contextmanager
+def opened(setting, *, verbose=False):
+    """The storm at the moment from which it is judged, when the odd peer is yet to come."""
     # A chunk costs more to simulate than its bytes do, so a gradient is one, or in some settings three.
     values = setting.recipe.values + setting.recipe.most_peers * SLOTS
     chunk = values // 3 + 1 if setting.deputy or setting.number % 3 == 0 else values
     options = {"chunk": chunk}
     if setting.grouped:  # although so few would gain nothing by it
         options = {"chunk": BLOCK_ALIGNMENT, "duty": "reduce", "worthwhile": inf}
-    try:
-        with PublicWorld(
-            setting.number, setting.recipe, admission=setting.admission, verbose=verbose, **options
-        ) as world:
-            world.note(f"{setting}")
-            storm = PublicStorm(world, setting)
-            storm.open()
-            yield storm
-    except AssertionError as error:
-        kind = getattr(error, "kind", "safety")
-        raise StormViolation(kind, str(error) or repr(error), habits) from error.__cause__
+    world = PublicWorld(
+        setting.number, setting.recipe, admission=setting.admission, verbose=verbose, **options
+    )
+    with _judged(()), world:
+        world.note(f"{setting}")
+        storm = PublicStorm(world, setting)
+        storm.open()
+        yield storm
 
 
-def _play_baseline(setting, verbose):
-    with _storm(setting, (), verbose) as storm:
-        world = storm.world
+def play_baseline(storm):
+    world = storm.world
+    with _judged(()):
         while len(commits := world.history(storm.began)) < max(LOOKS):
-            storm.run(setting.round_seconds)
+            storm.run(storm.setting.round_seconds)
         storm.check_nobody_is_ignored()
+        world.check_roles()
     looks = [(commits[n - 1].at, sum(map(world.real_samples, commits[:n]))) for n in LOOKS]
     usual = Counter(frame.name for frame in world.frames if frame.sender not in world.trusted)
     return Baseline(looks, usual, (looks[-1][0] - storm.began) / max(LOOKS))
 
 
-@lru_cache(maxsize=1)
-def _baseline(setting):
-    try:
-        return _play_baseline(setting, verbose=False)
-    except StormViolation as violation:
-        return violation
-
-
-def simulate_public(seed, *, verbose=False):
-    """Raises `StormViolation`, or returns the outcome. With no habits, it needed no odd peer to fail."""
-    setting, random = draw_setting(seed // SEEDS_A_SETTING), Random(f"odd peer {seed}")
-    if isinstance(baseline := _baseline(setting), StormViolation):
-        if verbose:
-            _play_baseline(setting, verbose=True)
-        raise baseline
+def draw_habits(setting, random):
     choices = HABITS if setting.recipe.aggregator == "mean" else HABITS + ROBUST_HABITS
     if setting.grouped:
         choices += ("withholds_lane", "starves_lane") if setting.recipe.aggregator == "mean" else LANE_HABITS
-    habits = tuple(dict.fromkeys(random.choices(choices, k=random.choice([1, 1, 2]))))
-    with _storm(setting, habits, verbose) as storm, Liars() as liars:
-        world = storm.world
-        options = storm.volunteer_options(random) | ({"reach": "open"} if setting.grouped else {})
+    return tuple(dict.fromkeys(random.choices(choices, k=random.choice([1, 1, 2]))))
+
+
+def play_odd_peer(storm, baseline, seed):
+    world, random = storm.world, Random(f"odd peer {seed}")
+    habits = draw_habits(storm.setting, random)
+    with _judged(habits), Liars() as liars:
+        options = storm.volunteer_options(random) | ({"reach": "open"} if storm.setting.grouped else {})
         odd = world.add_volunteer(peer_id("odd"), odd=True, **options)
         mischief = Mischief(world, odd, random, baseline.usual_frames, baseline.round_seconds)
         for habit in habits:
@@ -256,4 +257,24 @@ def simulate_public(seed, *, verbose=False):
             raise StormViolation("goodput", f"at {world.now:.3f} s: {what}")
         storm.check_nobody_is_ignored()
         storm.check_nobody_honest_is_banned()
+        world.check_roles()
     return Outcome(world, mischief.fired + Counter(lane=liars.told.total()), goodput)
+
+
+@lru_cache(maxsize=1)
+def _baseline(setting):
+    try:
+        with opened(setting) as storm:
+            return play_baseline(storm)
+    except StormViolation as violation:
+        return violation
+
+
+def simulate_public(seed, *, verbose=False):
+    """Raises `StormViolation`, or returns the outcome. With no habits, it needed no odd peer to fail."""
+    baseline = _baseline(setting := draw_setting(seed // SEEDS_A_SETTING))
+    with opened(setting, verbose=verbose) as storm:
+        if isinstance(baseline, StormViolation):
+            play_baseline(storm)
+            raise baseline
+        return play_odd_peer(storm, baseline, seed)

@@ -11,7 +11,7 @@ from collabopt.protocol.messages import Call, Ready
 from tests.sim.fuzz import MESSAGES, Fuzzer
 from tests.sim.loop import Loop, Timeline
 from tests.sim.network import Host, Internet
-from tests.sim.public_storms import StormViolation, simulate_public
+from tests.sim.public_storms import FIRST_GROUPED_SEED, StormViolation, simulate_public
 
 
 @pytest.mark.parametrize("model", MESSAGES, ids=lambda model: model.__name__)
@@ -51,11 +51,12 @@ def test_loss_costs_time_and_no_bytes():
     assert 5 * clean < some < heavy / 4
 
 
-def test_a_public_seed_replays_exactly():
+@pytest.mark.parametrize("seed", [2, FIRST_GROUPED_SEED + 171], ids=["open", "tokens in groups"])
+def test_a_public_seed_replays_exactly(seed):
     def outcome(seed):
         try:
             return simulate_public(seed).world.fingerprint()
         except StormViolation as violation:
             return str(violation)
 
-    assert outcome(2) == outcome(2)
+    assert outcome(seed) == outcome(seed)
