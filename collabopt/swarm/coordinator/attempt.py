@@ -39,6 +39,8 @@ class Attempt:
     """The seconds that the plan allows for it."""
     done: dict[MemberState, Done] = field(default_factory=dict)
     done_at: dict[MemberState, float] = field(default_factory=dict)
+    fetching: set[MemberState] = field(default_factory=set)
+    """Listeners that had yet to get the last result when the plan was made."""
     excerpted: set[MemberState] = field(default_factory=set)
     """Those that have been sent only their part of the plan."""
     disputes: dict[MemberState, dict[MemberState, None]] = field(default_factory=dict)

@@ -166,7 +166,7 @@ class Coordinator:
     def _admit(self, member: MemberState) -> None:
         if previous := self._table.members.get(member.id):
             self._remove(previous, "it has connected anew")
-        self._table.members[member.id] = member
+        self._table.add(member)
         if all(peer.id != member.id for peer in self._awaited) and member.id != self._connections.me:
             self._table.note("joined", member, "", now())
         self._awaited = {peer: until for peer, until in self._awaited.items() if peer.id != member.id}
@@ -222,7 +222,7 @@ class Coordinator:
             if not self.resigned:
                 log.info("%s", f"Lost {member.label}: {cause}" if cause else f"{member.label} has left")
                 self._table.note(kind, member, cause, now())
-            self._table.remove(member)
+            self._table.remove(member, now())
             self._rounds.on_left(member)
             self._on_lost(member.contact)
             for other in self._table.members.values():

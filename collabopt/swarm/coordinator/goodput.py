@@ -3,7 +3,6 @@
 from collections import deque
 from collections.abc import Mapping, Sequence
 from math import inf
-from statistics import median_low
 from typing import NamedTuple
 
 from collabopt.protocol.records import ChosenCodec
@@ -13,7 +12,7 @@ TOLERANCE = 0.08
 """Of the best goodput. A member is not left out for less, since a link is measured no finer."""
 NEGLIGIBLE_SECONDS = 0.1
 BUDGET_SECONDS, BUDGET_OF_GATHERING = 2.0, 0.25
-"""`auto` compresses for everyone once a typical link's exchange takes longer than both."""
+"""`auto` compresses for everyone once the exchange on a quarter of the links takes longer than both."""
 LEEWAY = 1.25
 """A link may take so many times as long as a typical one before `auto` gives it a coarser codec."""
 
@@ -56,21 +55,21 @@ def _seconds(size: float, rate: float) -> float:
 
 
 def fit(links: Sequence[Bandwidth], given: Conditions) -> Fit:
-    """The result's codec suits the typical link, so that no single member coarsens it for the rest."""
+    """The result's codec suits most links, so that no single member coarsens or refines it for the rest."""
     sizes, budget = given.sizes, max(BUDGET_SECONDS, BUDGET_OF_GATHERING * given.gathering)
 
     def own(link: Bandwidth, sent: ChosenCodec, result: ChosenCodec) -> tuple[float, float]:
         return _seconds(sizes[sent].contribution, link.up), _seconds(sizes[result].result, link.down)
 
-    def typical(codec: ChosenCodec) -> float:
-        reducers = _seconds(len(links) * max(sizes[codec]), given.reducer_rate)
-        return max(
-            reducers, median_low([given.both_ways(*own(link, codec, codec)) for link in links] or [0.0])
-        )
+    def seconds(codec: ChosenCodec, slower: int) -> float:
+        """For all but so many links."""
+        each = sorted((given.both_ways(*own(link, codec, codec)) for link in links), reverse=True)
+        return max([_seconds(len(links) * max(sizes[codec]), given.reducer_rate), *each[slower:]])
 
-    ladder = list(sizes)
-    base = next((codec for codec in ladder if typical(codec) <= budget), ladder[-1])
-    deadline, ladder = max(LEEWAY * typical(base), NEGLIGIBLE_SECONDS), ladder[ladder.index(base) :]
+    ladder, few = list(sizes), max(len(links) // 4, len(links) > 1)
+    base = next((codec for codec in ladder if seconds(codec, few) <= budget), ladder[-1])
+    deadline = max(LEEWAY * seconds(base, len(links) // 2), NEGLIGIBLE_SECONDS)
+    ladder = ladder[ladder.index(base) :]
     codecs = [
         next((c for c in ladder if _seconds(sizes[c].contribution, link.up) <= deadline), ladder[-1])
         for link in links

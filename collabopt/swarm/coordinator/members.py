@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import islice
 from math import inf
+from typing import NamedTuple
 
 from collabopt._util.backoff import backoff
 from collabopt.protocol.contact import Contact
@@ -15,7 +16,7 @@ from collabopt.protocol.news import Happening
 from collabopt.protocol.records import Head, Plan, best_history
 from collabopt.protocol.rows import Event
 from collabopt.swarm.coordinator.journal import Journal
-from collabopt.swarm.coordinator.penalties import DELAY_SHARE, PenaltyTracker
+from collabopt.swarm.coordinator.penalties import DELAY_SHARE, MAX_RECORDS, PenaltyTracker
 from collabopt.swarm.rpc.link import Link
 from collabopt.swarm.rpc.probe import Bandwidth
 from collabopt.swarm.timeouts import RECENT_ROUNDS, RECENT_SECONDS
@@ -36,6 +37,8 @@ DIRECT_ROUNDS = 4, 1024
 """The fewest and the most. They double each time."""
 PROBE_SECONDS = 8.0
 """How long a member waits for its probe, which waits for the round to end."""
+REMEMBERED_SECONDS = 120.0
+"""One that has been away for longer may be on another line."""
 REACH_SECONDS = 15.0
 """By then a member should have said whether it can connect to a reducer."""
 
@@ -204,6 +207,10 @@ class MemberState:
             for known in (self.probed, self.bandwidth)
         )
 
+    def believe_probe(self) -> None:
+        """A round has waited for it alone, so a busy line was not why its probe found little."""
+        self.bandwidth = self.probed
+
     def send_direct(self) -> None:
         if not self.direct_rounds:
             self.times_direct += 1
@@ -235,12 +242,21 @@ class MemberState:
             self.progress = self.progress.model_copy(update=fields)
 
 
+class _Departed(NamedTuple):
+    left_at: float
+    probed: Bandwidth
+    bandwidth: Bandwidth
+    idle_rounds: int
+    holds_paid_at: float
+
+
 class MemberTable:
     """The members in order of seniority."""
 
     def __init__(self, journal: Journal) -> None:
         self.journal = journal
         self.members: dict[str, MemberState] = {}
+        self._departed: dict[str, _Departed] = {}
         self._audited: Head | None = None
         self._recent: dict[Head, float] = {}
         """The last few heads, and when each was passed."""
@@ -309,8 +325,21 @@ class MemberTable:
         """A first offence costs one round, and a round with its samples in it clears the record."""
         self.penalties.punish("bad_input", member.id, at)
 
-    def remove(self, member: MemberState) -> None:
+    def add(self, member: MemberState) -> None:
+        """Connecting anew does not make an untrusted member a newcomer, with all that those are allowed."""
+        self.members[member.id] = member
+        past = self._departed.pop(member.account, None)
+        if past is not None and member.joined_at < past.left_at + REMEMBERED_SECONDS:
+            _, member.probed, member.bandwidth, member.idle_rounds, member.holds_paid_at = past
+
+    def remove(self, member: MemberState, at: float) -> None:
         del self.members[member.id]
+        if not member.trusted:
+            self._departed[member.account] = _Departed(
+                at, member.probed, member.bandwidth, member.idle_rounds, member.holds_paid_at
+            )
+            if len(self._departed) > MAX_RECORDS:
+                del self._departed[next(iter(self._departed))]
         self.penalties.pardon("bad_input", member.id)
 
     def _is_active(self, member: MemberState, at: float) -> bool:

@@ -37,6 +37,7 @@ class PenaltyTracker:
 
     def __init__(self) -> None:
         self._records: dict[tuple[Offence, str], _Record] = {}
+        self.round_seconds = 0.0
 
     def seconds_left(self, offence: Offence, name: str, at: float) -> float:
         record = self._records.get((offence, name))
@@ -56,7 +57,8 @@ class PenaltyTracker:
             record.free_at = at + max(MISHAP_SECONDS, MISHAP_FACTOR * wasted)
             return 0.0
         record.paid_at = min(max(record.paid_at, at) + wasted / DELAY_SHARE, at + most)
-        if record.paid_at - at < fewest:
+        # Sitting out costs a few rounds' samples and a download, which is not worth it for less.
+        if record.paid_at - at < max(fewest, min(self.round_seconds / 2 / DELAY_SHARE, most / 2)):
             return 0.0
         begins, record.until = at >= record.until, record.paid_at
         return record.until - at if begins else 0.0

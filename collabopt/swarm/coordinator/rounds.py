@@ -372,7 +372,7 @@ class Rounds:
                 m.open_contact or m.join.contact,
                 m.trusted,
                 speed,
-                m.probed,
+                m.probed if m in granted else m.bandwidth,
                 granted.get(m, 0),
                 m in listeners,
                 m in reducers,
@@ -391,6 +391,7 @@ class Rounds:
         for member in (member for member in attempt.members if member not in attempt.seats):
             member.link.send(Abort(cause="it has no part in the plan", alone=True))
         attempt.claimed = {member: attempt.claimed.get(member, 0) for member in attempt.seats}
+        attempt.fetching = {m for m in attempt.seats if m.progress and m.head != attempt.parent}
         self._send_starts(attempt, plan)
 
     def _send_starts(self, attempt: Attempt, plan: Plan) -> None:

@@ -19,7 +19,7 @@ from collabopt.protocol.spec import Layout
 from collabopt.swarm.allreduce.chunks import size_of
 from collabopt.swarm.coordinator import cohorts, goodput
 from collabopt.swarm.coordinator.groups import ALIKE
-from collabopt.swarm.coordinator.members import UNMEASURED, MemberState, MemberTable
+from collabopt.swarm.coordinator.members import PROBE_SECONDS, UNMEASURED, MemberState, MemberTable
 from collabopt.swarm.coordinator.robust import CAP_MULTIPLE, weight_of
 from collabopt.swarm.environment import now
 from collabopt.swarm.rpc.connections import Connections
@@ -35,6 +35,8 @@ HOLD_SECONDS, HOLD_SHARE, LONGEST_HOLD = 8.0, 0.03, 2.5
 """Calls wait for probes: so long at once, this much of the time after that, and so long for any one."""
 CONTENDED = 4
 """If its first probe had to share the line, a link is not left out unless it is so many times too slow."""
+SELF_CONTENDED = 2
+"""The same, if it found so little that only the member's own traffic can have been in the way."""
 CROWD = 10
 """Among more members, such a probe shows only their number, so it counts only for one that was late."""
 MARGIN = 1.3
@@ -149,19 +151,13 @@ class Seating:
         """Once, and again if it has been late, is left out, or was measured on a busy line."""
         while not self._is_heavy() and not member.doubted.is_set():
             await asyncio.sleep(REVIEW_SECONDS / 4 if self._layout is None else REVIEW_SECONDS)
+        returned = any(member.probed)
         for turn in count(1):
-            doubted = member.doubted.is_set()
-            with suppress(PeerError):
-                probed, shared = await self._probe(member)
-                if len(self._table.members) > CROWD and not doubted:
-                    probed = Bandwidth(*(0.0 if busy else r for r, busy in zip(probed, shared, strict=True)))
-                # One poor measurement may have been the machine's fault, a lost packet's, or a busy line's.
-                earlier = member.probed if (turn == 2 and not doubted) or any(shared) else UNMEASURED
-                if doubted:
-                    earlier = Bandwidth(*map(min, earlier, (CONTENDED * rate for rate in probed)))
-                member.probed = Bandwidth(*map(max, probed, earlier))
-                factors = (CONTENDED if busy and turn == 1 else 1 for busy in shared)
-                member.bandwidth = Bandwidth(*map(operator.mul, member.probed, factors))
+            if turn > 1 or not returned:
+                # It has no use for a seat until then, and each probe takes a part of our line.
+                await asyncio.sleep(max(self._table.debt_of(member, now()) - PROBE_SECONDS, 0.0))
+                with suppress(PeerError):
+                    await self._measure(member, turn)
             member.doubted.clear()
             member.probe_awaited_until = self._review_at = -inf
             on_news.set()
@@ -172,6 +168,23 @@ class Seating:
                         await member.doubted.wait()
                 if (member.left_out or self._is_unsure_of(member)) and not member.waits_turn:
                     break
+
+    async def _measure(self, member: MemberState, turn: int) -> None:
+        doubted, members = member.doubted.is_set(), len(self._table.members)
+        probed, shared = await self._probe(member)
+        if members > CROWD and not doubted:
+            probed = Bandwidth(*(0.0 if busy else rate for rate, busy in zip(probed, shared, strict=True)))
+        # One poor measurement may have been the machine's fault, a lost packet's, or a busy line's.
+        earlier = member.probed if (turn == 2 and not doubted) or any(shared) else UNMEASURED
+        if doubted:
+            earlier = Bandwidth(*map(min, earlier, (CONTENDED * rate for rate in probed)))
+        member.probed = Bandwidth(*map(max, probed, earlier))
+        fair_share = self.reducer_rate.estimate(0.0) / members
+        factors = (
+            1 if not busy or turn > 1 else CONTENDED if 2 * rate >= fair_share else SELF_CONTENDED
+            for rate, busy in zip(member.probed, shared, strict=True)
+        )
+        member.bandwidth = Bandwidth(*map(operator.mul, member.probed, factors))
 
     def _is_unsure_of(self, member: MemberState) -> bool:
         """A probe holds up a call, so one on a busy line is repeated only if a seat or a codec may change."""
@@ -200,13 +213,14 @@ class Seating:
             async with self._after_a_round() if at_leisure else nullcontext(), self._line_for(member):
                 self._probes += 1
                 uses, donating = self._calls + self._probes, self._is_donating()
+                began_free = self._links_free
                 work = tasks.spawn(measure(self._connections, member.id, most_bytes))
                 # A slow link's probe goes on beside the next, or newcomers would queue behind it.
                 await asyncio.wait([work], timeout=LONGEST_HOLD)
             probed = await work
         finally:
             tasks.cancel()
-        busy = uses != self._calls + self._probes
+        busy = not began_free or uses != self._calls + self._probes
         return probed, (busy, busy or donating or self._is_donating())
 
     def _is_donating(self) -> bool:
@@ -216,11 +230,11 @@ class Seating:
 
     @asynccontextmanager
     async def _line_for(self, member: MemberState) -> AsyncIterator[None]:
-        """One member's turn, which begins between rounds."""
+        """One member's turn, which begins between rounds, or with the next if they leave no gap."""
         async with self._probing:
-            self._probed = member if now() >= member.holds_paid_at else None
+            self._probed, calls = member if now() >= member.holds_paid_at else None, self._calls
             try:
-                await self._changed.until(lambda: self._links_free)
+                await self._changed.until(lambda: self._links_free or self._calls > calls)
                 self._hold_until = now() + LONGEST_HOLD
                 yield
             finally:
@@ -274,9 +288,10 @@ class Seating:
             given = alone._replace(reducer_rate=alone.reducer_rate * self.gain)
         causes = self._review_reach(settled, reducers, given) if self._connections.env.gate else {}
         waiting = self._waiting(working, given)
+        unseated = {*causes, *waiting}
         newcomers = set(working).difference(settled)
         for group, judged in (settled, set(settled)), (working, newcomers):
-            members = [m for m in group if m not in causes and m not in waiting] if judged else []
+            members = [m for m in group if m not in unseated] if judged else []
             needs = goodput.left_out(self._candidates(members, head), given, table.min_peers())
             causes |= {
                 m: _shortfall(m.probed, needs[i]) for i, m in enumerate(members) if i in needs and m in judged

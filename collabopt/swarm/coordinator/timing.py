@@ -1,6 +1,6 @@
 """Where the time between two commits goes: what it shows of the links, and who is charged for it."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from statistics import median_low
 
 from collabopt.protocol.messages import Excluded
@@ -93,6 +93,7 @@ class RoundTimer:
         self._charge_the_idle(attempt, plan)
         self.began, self._retrying, self._rounds = now(), 0.0, self._rounds + 1
         self._exchanging = plan.seconds
+        self._table.penalties.round_seconds = self.period
 
         listeners = [member for member in attempt.members if attempt.seats[member].listens]
         arrivals = sorted(attempt.done_at[m] for m in listeners if m in attempt.done)
@@ -127,7 +128,8 @@ class RoundTimer:
             if member.trains and not member.trusted and table.is_fed(member, now())
             if table.is_near(member, plan.parent)
         ]
-        cost = min(plan.seconds / max(len(counted), 1), plan.seconds - attempt.slowest_link)
+        fed = counted.union(member.id for member in followers)
+        cost = min(plan.seconds / max(len(fed), 1), plan.seconds - attempt.slowest_link)
         for member in followers:
             member.idle_rounds = 0 if member.id in counted else member.idle_rounds + 1
             if member.idle_rounds > FREE_ROUNDS:
@@ -183,7 +185,8 @@ class RoundTimer:
                 for member in delivery.pending:
                     self._note_late(delivery, member, since)
             for member in delivery.pending:
-                if not delivery.attempt.seats[member].group:
+                # One that was fetching an earlier result too has shown nothing of its link.
+                if not delivery.attempt.seats[member].group and member not in delivery.attempt.fetching:
                     member.doubted.set()
             self._end_delivery()
         return list(self._delivery.pending) if self._delivery else []
@@ -204,14 +207,17 @@ class RoundTimer:
         arrivals = {
             m: at for m, at in attempt.done_at.items() if m in attempt.members and attempt.seats[m].listens
         }
-        self.monitor.note_exchange(
-            attempt, plan, _held(attempt), arrivals | dict.fromkeys(delivery.pending, now())
-        )
+        ends = arrivals | dict.fromkeys(delivery.pending, now())
+        self.monitor.note_exchange(attempt, plan, held := _held(attempt), ends)
         self._delivered_at = max([self.began, *delivery.arrivals[-1:]])
         seconds = max(max(delivery.half_at or now(), self.began) - attempt.started_at, 1e-3)
-        first, second = [*sorted(_held(attempt).items(), key=lambda item: -item[1]), ("", 0.0), ("", 0.0)][:2]
-        if (laggard := self._table.members.get(first[0])) is not None and plan is attempt.plan:
-            late = min(first[1] - second[1], self.began - attempt.started_at - plan.seconds)
+        last_up, held_alone = _furthest(held)
+        last_down = _furthest({m.id: at - attempt.started_at for m, at in ends.items()})
+        for peer, alone in (last_up, held_alone), last_down:
+            if alone > plan.seconds / 4 and (member := self._table.members.get(peer)):
+                member.believe_probe()
+        if (laggard := self._table.members.get(last_up)) is not None and plan is attempt.plan:
+            late = min(held_alone, self.began - attempt.started_at - plan.seconds)
             self._table.charge(laggard, late, now())
             if late > max(plan.seconds, SLACK_SECONDS) / 2:
                 laggard.doubted.set()
@@ -229,7 +235,7 @@ class RoundTimer:
             self._seating.reducer_rate.record(
                 reduced / seconds,
                 slow_link=attempt.slowest_link > 0.6 * seconds,
-                held_up=first[1] - second[1] > seconds / 2 or plan is not attempt.plan,
+                held_up=held_alone > seconds / 2 or plan is not attempt.plan,
             )
         download = max((delivery.half_at or now()) - self.began, 0.0) + plan.stagger / 2
         self.download_seconds = download if plan.upload_first else None
@@ -244,6 +250,12 @@ class RoundTimer:
         self._table.journal.note_round(
             plan, head, seated, now(), figures=figures, **self.monitor.note_commit(attempt, plan)
         )
+
+
+def _furthest(seconds: Mapping[str, float]) -> tuple[str, float]:
+    """The peer with the most, and how many more it has than the next."""
+    first, second, *_ = *sorted(seconds.items(), key=lambda item: -item[1]), ("", 0.0), ("", 0.0)
+    return first[0], first[1] - second[1]
 
 
 def _held(attempt: Attempt) -> dict[str, float]:
