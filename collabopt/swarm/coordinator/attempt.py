@@ -41,6 +41,8 @@ class Attempt:
     done_at: dict[MemberState, float] = field(default_factory=dict)
     fetching: set[MemberState] = field(default_factory=set)
     """Listeners that had yet to get the last result when the plan was made."""
+    welcome: float = 0.0
+    """How much longer the next call waits for them."""
     excerpted: set[MemberState] = field(default_factory=set)
     """Those that have been sent only their part of the plan."""
     disputes: dict[MemberState, dict[MemberState, None]] = field(default_factory=dict)
@@ -160,4 +162,7 @@ class Delivery:
         planned = self.attempt.started_at + self.plan.seconds
         if (half_at := self.half_at) is None:
             return planned + 3 * self.plan.seconds + PATIENCE
-        return max(planned, half_at + 0.75 * self.plan.stagger) + self.plan.slack
+        usual = max(planned, half_at + 0.75 * self.plan.stagger) + self.plan.slack
+        # One that misses the call falls behind again, and so delays every other round without ever counting.
+        arriving = any(m in self.attempt.fetching and m.is_expected for m in self.pending)
+        return usual + arriving * self.attempt.welcome

@@ -91,12 +91,14 @@ class Candidate(NamedTuple):
     required: bool
     behind: bool
     """It has yet to catch up, which it does while the rounds go on without it."""
+    vouched_for: bool = False
 
 
 def left_out(candidates: Sequence[Candidate], given: Conditions, min_peers: int) -> dict[int, Bandwidth]:
     """By index, those without whom the run makes more samples a second, and the rates that each needs.
 
     Most keep their seats whatever their links, or a few on quick ones could have a robust run to themselves.
+    Only those whom an owner trusts may have that.
     """
     if not candidates:
         return {}
@@ -108,6 +110,11 @@ def left_out(candidates: Sequence[Candidate], given: Conditions, min_peers: int)
 
     options: dict[int, tuple[float, float]] = {}
     unavoidable = max(fitted.reducer_seconds, *(own[index] for index in order[:least]))
+    trusted = [index for index in order if candidates[index].vouched_for]
+    if 0 < len(trusted) < least and len(trusted) >= min_peers:
+        alone = fit([candidates[index].link for index in trusted], given)
+        seconds = given.gathering + max(alone.reducer_seconds, *alone.own_seconds) + NEGLIGIBLE_SECONDS
+        options[len(trusted)] = sum(candidates[index].speed for index in trusted), seconds
     speed, period = 0.0, given.gathering + unavoidable + NEGLIGIBLE_SECONDS
     for count, index in enumerate(order, 1):
         speed, period = speed + candidates[index].speed, max(period, given.gathering + own[index])

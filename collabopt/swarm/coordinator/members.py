@@ -178,10 +178,14 @@ class MemberState:
             return f"keeps missing rounds, with batches of {self.progress.batch_seconds:.2g} s"
         return "keeps delaying rounds"
 
+    @property
+    def is_expected(self) -> bool:
+        """To contribute soon."""
+        return self.trains and self.idle_rounds % RETRY_ROUNDS <= FREE_ROUNDS + 1
+
     def downloads_awaited(self, parent: Head) -> int:
         """A listener that is late misses a round, and then fetches that result while it receives the next."""
-        expected = self.trains and self.idle_rounds % RETRY_ROUNDS <= FREE_ROUNDS + 1
-        return 1 + (self.head != parent) if expected else 0
+        return 1 + (self.head != parent) if self.is_expected else 0
 
     def stands(self, *standings: str) -> bool:
         return self.progress is not None and self.progress.standing in standings

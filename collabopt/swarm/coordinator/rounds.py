@@ -40,6 +40,8 @@ from collabopt.swarm.timeouts import PATIENCE
 MAX_GRACE = 600.0
 CAPPED_SHARE = 0.75
 """If the cap on claims leaves less of the target, the round gathers once more."""
+WELCOME_ROUNDS = 2
+"""A newcomer that is nearly level is awaited for as long as its samples would save in so many rounds."""
 SPOILT_SECONDS = 0.8
 """The least that an untrusted member is charged for spoiling an attempt, or for being dropped from one."""
 
@@ -392,6 +394,7 @@ class Rounds:
             member.link.send(Abort(cause="it has no part in the plan", alone=True))
         attempt.claimed = {member: attempt.claimed.get(member, 0) for member in attempt.seats}
         attempt.fetching = {m for m in attempt.seats if m.progress and m.head != attempt.parent}
+        attempt.welcome = WELCOME_ROUNDS * self.timer.period / (len(attempt.offers()) + 1)
         self._send_starts(attempt, plan)
 
     def _send_starts(self, attempt: Attempt, plan: Plan) -> None:

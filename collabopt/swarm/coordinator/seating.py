@@ -289,8 +289,9 @@ class Seating:
         causes = self._review_reach(settled, reducers, given) if self._connections.env.gate else {}
         waiting = self._waiting(working, given)
         unseated = {*causes, *waiting}
-        newcomers = set(working).difference(settled)
-        for group, judged in (settled, set(settled)), (working, newcomers):
+        # Each is judged in the same company with and without a seat, or it would get and lose one by turns.
+        near = {member for member in working if table.is_near(member, head)}
+        for group, judged in (settled, near), (working, set(working) - near):
             members = [m for m in group if m not in unseated] if judged else []
             needs = goodput.left_out(self._candidates(members, head), given, table.min_peers())
             causes |= {
@@ -346,6 +347,7 @@ class Seating:
                 worth(member),
                 required=member.is_vouched_for or member.id == self._connections.me,
                 behind=not self._table.is_near(member, head),
+                vouched_for=member.is_vouched_for,
             )
             for member in members
         ]
