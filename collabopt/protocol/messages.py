@@ -45,6 +45,7 @@ Standing = Literal["holding", "idle", "founding", "joining"]
 Duty = Literal["none", "carry", "reduce"]
 """The most that a run asks of volunteers who accept connections."""
 Lane = Annotated[int, Field(ge=0, lt=MAX_LANES)]
+MAX_CARRIERS = 32
 Donors = Annotated[tuple[Contact, ...], Field(fail_fast=True, max_length=8)]
 
 
@@ -282,7 +283,7 @@ class Sync(Record):
     donors: Donors
     overrules: Head | None = None
     """Your own head, which is further on but has no trusted peer behind it."""
-    carriers: Donors = ()
+    carriers: Annotated[tuple[Contact, ...], Field(fail_fast=True, max_length=MAX_CARRIERS)] = ()
     """Volunteers that pass on the bytes, so that the donors need give only their digests."""
 
 
@@ -458,6 +459,8 @@ class Pin(Record):
     """Keep a snapshot for as long as this stream is open, and describe it."""
 
     type: Literal["pin"] = "pin"
+    head: Head | None = None
+    """From a carrier: the snapshot that a newcomer has pinned, or none at all."""
 
 
 class Manifest(Record):
@@ -473,7 +476,7 @@ class Want(Record):
 
 
 class Fetch(Record):
-    """Send the commits that follow this head."""
+    """Send the commits that follow this head. A carrier sends the chunks that I `Want` of the first."""
 
     type: Literal["fetch"] = "fetch"
     after: Head

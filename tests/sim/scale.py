@@ -9,7 +9,7 @@ from typing import NamedTuple
 from collabopt.codecs.base import BLOCK_ALIGNMENT
 from collabopt.swarm.allreduce.mesh import OPENING_BYTES
 from collabopt.swarm.replica import SNAPSHOT_CHUNK
-from collabopt.swarm.sync.download import SLOWEST_CARRIER
+from collabopt.swarm.sync.pull import SLOWEST_CARRIER
 from tests.sim.public import MBIT, PublicWorld
 from tests.sim.recipe import SLOTS, Recipe
 

@@ -34,7 +34,7 @@ LIMITS = {
     "chunk": ["protocol.spec.MIN_CHUNK"],
     "snapshot_chunk": ["swarm.replica.SNAPSHOT_CHUNK", "swarm.sync.download.SNAPSHOT_CHUNK"],
     "opening_bytes": ["swarm.allreduce.mesh.OPENING_BYTES"],
-    "slowest_carrier": ["swarm.sync.download.SLOWEST_CARRIER"],
+    "slowest_carrier": ["swarm.sync.pull.SLOWEST_CARRIER"],
     "one_donor_values": ["swarm.sync.download.ONE_DONOR_VALUES"],
     "spare_bytes": ["swarm.history.SPARE_BYTES"],
     "catch_up": ["swarm.history.CATCH_UP_BYTES", "swarm.history.CATCH_UP_BYTES_A_VALUE"],

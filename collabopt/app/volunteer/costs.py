@@ -13,14 +13,14 @@ from collabopt.app.runs import RunFile
 from collabopt.app.runs.training import build_engine
 from collabopt.app.volunteer.memory import Need
 from collabopt.optim.state import tree
-from collabopt.protocol.messages import Duty
+from collabopt.protocol.messages import MAX_CARRIERS, Duty
 from collabopt.protocol.records import ChosenCodec
 from collabopt.protocol.spec import Layout
 from collabopt.swarm.allreduce.chunks import size_of
 from collabopt.swarm.coordinator import groups
 from collabopt.swarm.coordinator.goodput import BUDGET_SECONDS, Size
 from collabopt.swarm.coordinator.loading import LOADERS
-from collabopt.swarm.coordinator.members import CARRIERS, PROBE_SECONDS
+from collabopt.swarm.coordinator.members import PROBE_SECONDS
 from collabopt.swarm.rpc.probe import Bandwidth
 
 CROWDS = 10, 100, 1000
@@ -70,7 +70,7 @@ def estimate(layouts: Sequence[Layout], state_bytes: int, line: Line, crowd: Cro
         if seconds <= BUDGET_SECONDS:
             break
     first = min(count, LOADERS) if crowd.carriers else count
-    carried = (count - first) * state_bytes / (min(crowd.carriers, CARRIERS) * theirs.up or 1.0)
+    carried = (count - first) * state_bytes / (min(crowd.carriers, MAX_CARRIERS) * theirs.up or 1.0)
     probing = min(count * PROBE_SECONDS / 8, PROBE_SECONDS)
     return Estimate(
         received + sent, seconds, probing + (first + (count > first)) * state_bytes / own.up + carried

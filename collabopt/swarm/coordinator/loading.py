@@ -12,10 +12,10 @@ from collabopt.swarm.coordinator.members import MemberState, MemberTable
 from collabopt.swarm.coordinator.seating import Seating
 from collabopt.swarm.environment import now
 from collabopt.swarm.sync.catch_up import STATE_BYTES_A_VALUE
-from collabopt.swarm.sync.download import carrier_seconds
+from collabopt.swarm.sync.pull import carrier_seconds
 
 DONORS = 4
-LOADERS, LOADERS_A_CARRIER = 4, 6
+LOADERS, MOST_LOADERS = 4, 12
 """So many volunteers load at once. A whole crowd would finish together, long after the log had ended."""
 
 
@@ -30,12 +30,13 @@ class Loading:
     def tell_head(self, head: Head | None, spec: RunSpec | None, period: float) -> None:
         table = self._table
         for member in table.members.values():
-            if member.loading_since is not None and (member.suspended or table.is_near(member, head)):
+            if member.loading_since is not None and (member.suspended or _has_loaded(member, head)):
                 member.loading_since = None
         if not (untold := [member for member in table.members.values() if self._is_untold(member, head)]):
             return
         holders = [member for member in table.holders(head) if member.trusted] if head else []
-        carriers = table.carriers(head, now()) if head else []
+        named = table.carriers(head, now()) if head else []
+        carriers = [member for member in named if member.head == head or member.receiving is not None]
         free = self._free_turns(spec, carriers, period)
         for member in sorted(untold, key=lambda member: member.open_contact is None):
             if self._needs_turn(member, head):
@@ -74,10 +75,10 @@ class Loading:
         state = STATE_BYTES_A_VALUE * spec.values if spec else 0
         # Every loader has a flow from every carrier, and those take their share from the carriers' lanes.
         rates = (member.probed.up or self._seating.reducer_rate.estimate(0.0) for member in carriers)
-        each = (min(period * rate / max(3 * state, 1) or inf, LOADERS_A_CARRIER) for rate in rates)
+        affordable = min(period * sum(rates) / max(3 * state, 1) or inf, MOST_LOADERS) if carriers else 0
         oldest = now() - carrier_seconds(state)
         began = (member.loading_since for member in self._table.members.values())
-        return max(LOADERS, int(sum(each))) - sum(at is not None and at > oldest for at in began)
+        return max(LOADERS, int(affordable)) - sum(at is not None and at > oldest for at in began)
 
     def resync_drifted(self) -> None:
         if (head := self._table.best_head()) is not None:
@@ -94,3 +95,8 @@ class Loading:
         shuffled = others if in_order else self._random.sample(others, len(others))
         direct = [member for member in shuffled if asker.reaches.get(member.id, True)] or shuffled
         return tuple(member.contact for member in sorted(direct, key=lambda m: not m.dialable)[:DONORS])
+
+
+def _has_loaded(member: MemberState, head: Head | None) -> bool:
+    """But for the last commit, which it fetches while it listens to the next."""
+    return member.head is not None and head is not None and member.head.epoch >= head.epoch - 1

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from collabopt._util.backoff import backoff
 from collabopt.protocol.contact import Contact
-from collabopt.protocol.messages import Audit, Duty, Excluded, Join, Progress, Tally
+from collabopt.protocol.messages import MAX_CARRIERS, Audit, Duty, Excluded, Join, Progress, Tally
 from collabopt.protocol.news import Happening
 from collabopt.protocol.records import Head, Plan, best_history
 from collabopt.protocol.rows import Event
@@ -24,7 +24,6 @@ from collabopt.swarm.timeouts import RECENT_ROUNDS, RECENT_SECONDS
 log = logging.getLogger(__name__)
 
 NO_SHARE_SECONDS = 60.0
-CARRIERS = 8
 AUDIT_PATIENCE_ROUNDS = 8
 UNMEASURED = Bandwidth(0.0, 0.0)
 QUIET_SECONDS, QUIET_BATCHES, LONGEST_QUIET_SECONDS = 10.0, 3, 600.0
@@ -282,7 +281,7 @@ class MemberTable:
     def carriers(self, head: Head, at: float) -> list[MemberState]:
         """The most senior, so that all newcomers ask the same ones."""
         able = (m for m in self.members.values() if m.open_contact and self.is_near(m, head))
-        return list(islice((m for m in able if not self.sits_out(m, at)), CARRIERS))
+        return list(islice((m for m in able if not self.sits_out(m, at)), MAX_CARRIERS))
 
     def best_head(self) -> Head | None:
         return best_history(m.head for m in self.members.values() if m.trusted and m.head is not None)

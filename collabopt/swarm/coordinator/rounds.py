@@ -328,7 +328,9 @@ class Rounds:
                 and next(iter(parties)).id == self._me
             ):
                 reducers = sum(party.may_reduce for party in parties.values())
-                arrangement = self._volunteers.arrange(parties, attempt.layout, given, reducers, now())
+                arrangement = self._volunteers.arrange(
+                    attempt.parent, parties, attempt.layout, given, reducers, now()
+                )
             self._seating.gain = arrangement.gain if arrangement else 1.0
             try:
                 plan, attempt.slowest_link = planner.plan(

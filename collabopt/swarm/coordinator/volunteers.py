@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from statistics import median_low
 
 from collabopt.protocol.messages import Complaint, Cut, Excluded, Reroute
-from collabopt.protocol.records import Plan, Seat
+from collabopt.protocol.records import Head, Plan, Seat
 from collabopt.protocol.spec import Layout
 from collabopt.swarm.allreduce import signatures
 from collabopt.swarm.allreduce.checks import audited_vectors
@@ -66,6 +66,7 @@ class Volunteers:
 
     def arrange(
         self,
+        head: Head,
         parties: Mapping[MemberState, Party],
         layout: Layout,
         given: Conditions,
@@ -88,7 +89,11 @@ class Volunteers:
         candidates = {
             m.id: m.bandwidth for m in members if parties[m].contributes and self._may_reduce(m, at)
         }
-        links = groups.settled(candidates, given.reducer_rate)
+        # Newcomers' downloads would make a carrier's lane late, so among equals the others go first.
+        carriers = {member.id for member in self._table.carriers(head, at)}
+        links = groups.settled(
+            dict(sorted(candidates.items(), key=lambda item: item[0] in carriers)), given.reducer_rate
+        )
         load = groups.Load(
             len(contributors),
             len(members),

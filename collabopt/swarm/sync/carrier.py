@@ -7,6 +7,7 @@ import asyncio
 from collections import deque
 from collections.abc import Callable
 from contextlib import closing, suppress
+from itertools import chain, islice
 
 from collabopt._util.rate_limit import RateLimit
 from collabopt._util.tasks import Signal, Tasks
@@ -18,14 +19,14 @@ from collabopt.swarm.history import History
 from collabopt.swarm.replica import SNAPSHOT_CHUNK
 from collabopt.swarm.rpc.link import Link, Payload, PeerError, drain
 from collabopt.swarm.sync.donor import MAX_SNAPSHOTS, REPEATS, Repeats
-from collabopt.swarm.sync.download import DONOR_PATIENCE, WANTS_IN_FLIGHT, Opener
-from collabopt.swarm.timeouts import PATIENCE, SILENCE, TICK
+from collabopt.swarm.sync.pull import DONOR_PATIENCE, WANTS_IN_FLIGHT, Opener
+from collabopt.swarm.timeouts import PATIENCE, TICK
 
 MAX_KEPT_BYTES = 512 << 20
 """Of one snapshot. Beyond that the oldest chunks go, and are fetched again if they are wanted."""
 MAX_GUESTS = 64
 LINGER_SECONDS = 1.5 * PATIENCE
-"""It holds a donor's snapshot so long after the last chunk that it fetched, for the next newcomer."""
+"""It holds a donor's snapshot so long after the last chunk that was wanted, for the next newcomer."""
 
 
 class _Copy:
@@ -37,12 +38,13 @@ class _Copy:
         self.closed = False
         self._chunks: dict[int, Payload] = {}
         self._wanted: dict[int, None] = {}
+        self._wanted_at = now()
         self._changed = Signal()
 
     async def keep(self, open_link: Opener, donor: Contact, head: Head) -> None:
         try:
             with suppress(PeerError), closing(await open_link(donor)) as link:
-                link.send(Pin())
+                link.send(Pin(head=head))
                 manifest = await link.receive(Manifest, patience=DONOR_PATIENCE)
                 if manifest.head == head:
                     self.count = len(manifest.digests)
@@ -53,9 +55,10 @@ class _Copy:
 
     async def _fetch(self, link: Link) -> None:
         flight: deque[int] = deque()
-        while (
-            await self._changed.until(lambda: self._wanted or self.closed, LINGER_SECONDS) and not self.closed
-        ):
+        while not self.closed and (self._wanted or now() < self._wanted_at + LINGER_SECONDS):
+            if not self._wanted:
+                await self._changed.wait(self._wanted_at + LINGER_SECONDS - now() + TICK)
+                continue
             for index in [index for index in self._wanted if index not in flight][
                 : WANTS_IN_FLIGHT - len(flight)
             ]:
@@ -69,6 +72,7 @@ class _Copy:
             self._changed.notify()
 
     def want(self, index: int) -> None:
+        self._wanted_at = now()
         if index not in self._chunks:
             self._wanted[index] = None
             self._changed.notify()
@@ -96,11 +100,13 @@ class Carrier:
         open_link: Opener,
         donor_named: Callable[[str], Contact | None],
         history: Callable[[], History | None],
+        is_behind: Callable[[], bool],
     ) -> None:
         self._tasks = tasks
         self._open = open_link
         self._donor_named = donor_named
         self._history = history
+        self._is_behind = is_behind
         self._copies: dict[Head, _Copy] = {}
         self._repeats = Repeats()
         self._pins = RateLimit(*REPEATS)
@@ -117,7 +123,7 @@ class Carrier:
             await (
                 self._send_state(link, request)
                 if isinstance(request, Carry)
-                else self._send_log(link, request)
+                else self._send_results(link, request)
             )
         finally:
             self._guests -= 1
@@ -159,14 +165,28 @@ class Carrier:
         except* PeerError:
             pass
 
-    async def _send_log(self, link: Link, request: Fetch) -> None:
-        """The results alone, until the log ends. The last may still be on its way to us."""
-        deadline = now() + SILENCE / 2
-        while (history := self._history()) and history.head.epoch <= request.after.epoch and now() < deadline:
-            await asyncio.sleep(TICK / 5)
-        entries = deque((history.after(request.after) if history else None) or ())
-        while entries:
-            for phase in entries.popleft().result:
-                for payload in phase:
-                    link.send(payload)
+    async def _send_results(self, link: Link, request: Fetch) -> None:
+        """Chunks of the commit that was last asked for. Each is sent once, and the commits in order."""
+        sent: set[int] = set()
+        while True:
+            match await link.receive(Want, Fetch, limit=256, patience=DONOR_PATIENCE):
+                case Fetch() as later if later.after.epoch > request.after.epoch:
+                    request, sent = later, set()
+                case Want(index=index) if index not in sent:
+                    if (chunk := await self._result_chunk(request.after, index)) is None:
+                        return
+                    sent.add(index)
+                    link.send(chunk)
                     await drain(link)
+                case _:
+                    raise PeerError(link.remote, "asked for the same again", bad_input=True)
+
+    async def _result_chunk(self, parent: Head, index: int) -> Payload | None:
+        """It may still be on its way to us. If we must fetch it too, we could be waiting for each other."""
+        deadline = now() + DONOR_PATIENCE
+        while (history := self._history()) and history.head == parent:
+            if self._is_behind() or now() > deadline:
+                return None
+            await asyncio.sleep(TICK / 2)
+        entries = history.after(parent) if history else None
+        return next(islice(chain(*entries[0].result), index, None), None) if entries else None

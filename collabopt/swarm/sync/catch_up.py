@@ -11,21 +11,14 @@ from collabopt.errors import MismatchError, NetworkError, RunNotFoundError
 from collabopt.protocol.contact import Contact
 from collabopt.protocol.messages import Fetch, LogEnd, Logged, Progress, Standing, Sync
 from collabopt.protocol.records import Head, Plan, best_history
-from collabopt.swarm.allreduce.chunks import size_of
 from collabopt.swarm.environment import Environment, now
 from collabopt.swarm.history import Entry, History
 from collabopt.swarm.phases import MEMBER, transition
 from collabopt.swarm.replica import Contribution, Replica, Snapshot
 from collabopt.swarm.rpc.link import PeerError
-from collabopt.swarm.sync.download import (
-    Carriers,
-    Opener,
-    StateDownload,
-    UnusableStateError,
-    carrier_seconds,
-    receive_entry,
-)
-from collabopt.swarm.timeouts import PATIENCE, RECENT_ROUNDS, SILENCE, TICK
+from collabopt.swarm.sync.download import ResultDownload, StateDownload, UnusableStateError, receive_entry
+from collabopt.swarm.sync.pull import Carriers, Opener
+from collabopt.swarm.timeouts import PATIENCE, RECENT_ROUNDS, TICK
 
 log = logging.getLogger(__name__)
 
@@ -133,7 +126,7 @@ class LogSync:
         self._suspended = None
         if target and self.has_history and target.head == self.head:
             self._arrive()
-        elif self._is_behind():
+        elif self.is_behind():
             self.replica.arrived(False)
         self._changed.notify()
 
@@ -216,7 +209,7 @@ class LogSync:
 
     # Catching up
 
-    def _is_behind(self) -> bool:
+    def is_behind(self) -> bool:
         target = self._target
         if target is None or self.standing == "idle":
             return False
@@ -226,9 +219,9 @@ class LogSync:
 
     async def keep_up(self) -> None:
         while True:
-            await self._changed.until(lambda: self._is_behind() or self._resync_from)
+            await self._changed.until(lambda: self.is_behind() or self._resync_from)
             try:
-                if self._target is not None and self._is_behind():
+                if self._target is not None and self.is_behind():
                     await self._catch_up(self._target)
                 else:
                     await self._resync()
@@ -266,8 +259,9 @@ class LogSync:
             elif self._is_far_behind(target.head):
                 outcome = None
             else:
-                outcome = await self._replay(donors[0]) if self.has_history else None
-            if outcome != "complete" and self._is_behind():
+                carried = bool(self._carriers.usable())
+                outcome = await self._replay(donors[0], carried=carried) if self.has_history else None
+            if outcome != "complete" and self.is_behind():
                 await self._reload(donors, forked=outcome == "forked")
 
     def _is_far_behind(self, head: Head) -> bool:
@@ -288,7 +282,7 @@ class LogSync:
             others = await self._other_runs()
             log.warning("No peer holds run %r, so this peer founds it. %s", self._run_id, others)
             self._founding = False
-        if not self._is_behind():
+        if not self.is_behind():
             self._arrive()
 
     async def _await_holder(self, target: Sync) -> None:
@@ -311,48 +305,37 @@ class LogSync:
         names = ", ".join(map(repr, runs[:20]))
         return f"Runs seen here lately: {names}." if runs else "No other run is here."
 
-    async def _replay(self, donor: Contact) -> str:
+    async def _replay(self, donor: Contact, *, carried: bool) -> str:
         """Apply the commits that follow ours in the donor's log, and say how that log ended."""
-        began, carriers = self.head, self._carriers.usable()
-        carrier = self._env.random.choice(carriers) if carriers else None
+        began, spec = self.head, self.replica.spec
+        entry: Entry | None
         with ExitStack() as links:
-            source = link = links.enter_context(closing(await self._open(donor)))
-            link.send(Fetch(after=began, bare=carrier is not None))
+            link = links.enter_context(closing(await self._open(donor)))
+            link.send(Fetch(after=began, bare=carried))
+            results = carried and ResultDownload(spec, donor, self._carriers, self._env.random)
+            if results:
+                links.callback(results.close)
             while isinstance(message := await link.receive(Logged, LogEnd, patience=PATIENCE), Logged):
                 if self.standing == "idle" or message.plan.parent != self.head:
                     if self.standing != "idle" and self.head == began:
                         raise PeerError(donor.id, "sent commits that do not follow ours", bad_input=True)
                     return "complete"  # we hold this one already, from a round that we listened to
-                if carrier is None:
-                    entry = await receive_entry(link, message, self.replica.spec, self._env.offload)
-                else:
-                    try:
-                        async with asyncio.timeout(self._carrier_seconds(message.plan)):
-                            if source is link:
-                                source = links.enter_context(closing(await self._carriers.open(carrier)))
-                                source.send(Fetch(after=began))
-                            entry = await receive_entry(source, message, self.replica.spec, self._env.offload)
-                    except (PeerError, TimeoutError) as error:
-                        log.debug("No result from a carrier: %s", error)
-                        if self.head == began or isinstance(error, TimeoutError) or error.bad_input:
-                            self._carriers.shun([carrier])
-                        return "complete"
+                if not results:
+                    entry = await receive_entry(link, message, spec, self._env.offload)
+                elif (entry := await results.run(message)) is None:
+                    links.close()
+                    return await self._replay(donor, carried=False)
                 if entry.plan.parent == self.head:
                     self._advance(entry)
-                    if self._is_behind():
+                    if self.is_behind():
                         self.replica.waiting_for(f"the latest commits (at epoch {self.head.epoch})")
         assert isinstance(message, LogEnd)
         if self.head != began:
-            self._note_replayed(self.head.epoch - began.epoch, carrier)
+            self._note_replayed(self.head.epoch - began.epoch, self._carriers.slowest if carried else None)
             return "complete"
-        if message.outcome == "complete" and self._is_behind():
+        if message.outcome == "complete" and self.is_behind():
             raise PeerError(donor.id, "has yet to receive the commit that we were told of")
         return message.outcome
-
-    def _carrier_seconds(self, plan: Plan) -> float:
-        """One that takes much longer than the round did would never bring us level."""
-        size = size_of(self.replica.spec.layout_after(plan.parent.epoch), plan.codec)
-        return min(2 * plan.seconds + SILENCE, carrier_seconds(int(size)))
 
     def _note_replayed(self, commits: int, carrier: Contact | None) -> None:
         if commits > RECENT_ROUNDS and all(commits >= earlier for earlier in self._replays):
@@ -375,7 +358,7 @@ class LogSync:
         if frozen and self._download.is_empty:
             await self._download.seed()  # or one uplink sends every volunteer a base model that it has
         snapshot = await self._download.run(donors)
-        if self.has_history and not self._is_behind():
+        if self.has_history and not self.is_behind():
             return
         if self._target is not None and self._target.overrules == self.head:
             log.warning(
@@ -435,7 +418,7 @@ class LogSync:
         try:
             snapshot = await self._download_difference(donors)
             deadline = now() + PATIENCE
-            while self.head.epoch < snapshot.head.epoch and now() < deadline and not self._is_behind():
+            while self.head.epoch < snapshot.head.epoch and now() < deadline and not self.is_behind():
                 await self._changed.wait(TICK)
             if (since := self.history.after(snapshot.head)) is not None:
                 log.info("Evening out this replica's rounding drift at epoch %d", snapshot.head.epoch)

@@ -12,12 +12,13 @@ from collabopt.errors import StateError
 from collabopt.protocol.contact import Contact
 from collabopt.protocol.framing import MAX_MESSAGE_BYTES
 from collabopt.protocol.messages import Carry, Fetch, LogEnd, Logged, Manifest, Pin, Want
-from collabopt.protocol.records import MAX_MEMBERS, best_history
+from collabopt.protocol.records import MAX_MEMBERS, Head, best_history
 from collabopt.swarm.environment import now
 from collabopt.swarm.history import History
 from collabopt.swarm.replica import Replica, Snapshot
 from collabopt.swarm.rpc.connections import MAX_STREAMS_PER_PEER, Connections
 from collabopt.swarm.rpc.link import Link, PeerError, drain
+from collabopt.swarm.sync.pull import DONOR_PATIENCE
 from collabopt.swarm.timeouts import PATIENCE, SILENCE
 
 
@@ -57,12 +58,16 @@ class TransferThrottle:
 MAX_BRIDGES = MAX_STREAMS_PER_PEER // 2
 """To one donor, which counts them as ours: our own streams must still fit."""
 MAX_SNAPSHOTS = 2
-STALE_STATES = 6
+STALE_STATES = 1.5
 """A snapshot is renewed once the commits since are so many times its size."""
 REPEATS = 6, 120.0
 """How often an untrusted peer gets the same again: so many times at once, then once in so many seconds."""
 
 GiveWay = Callable[[], Awaitable[None]]
+
+
+async def _at_once() -> None:
+    pass
 
 
 class Repeats:
@@ -116,6 +121,8 @@ class Donor:
 
     async def serve(self, link: Link, request: Pin | Want | Fetch) -> None:
         give_way, lease, wants_left = self._for_download(), None, 0
+        carried = self._connections.env.duty != "none"
+        patience = DONOR_PATIENCE if carried else 2 * PATIENCE
         try:
             while (history := self._history()) is not None:
                 match request:
@@ -124,10 +131,14 @@ class Donor:
                             link, request, history.head.epoch
                         )
                         await self._send_log(link, history, request)
-                    case Pin() if lease is None:
+                    case Pin(head=head) if lease is None:
                         await self._repeats.check(link, request, history.head.epoch)
+                        # A carrier's guests cannot tell our waiting from its dripping.
+                        if head is not None and carried:
+                            give_way = _at_once
                         await give_way()
-                        lease = await self._pin(link)
+                        if (lease := self._share(link, head) if head else await self._pin(link)) is None:
+                            return
                         wants_left = len(lease.snapshot.manifest.digests)
                         link.send(lease.snapshot.manifest)
                     case Want(index=index) if (
@@ -141,12 +152,18 @@ class Donor:
                     case _:
                         raise PeerError(link.remote, "asked for a chunk that was not offered", bad_input=True)
                 await drain(link)
-                request = await link.receive(Want, limit=256, patience=2 * PATIENCE)
+                request = await link.receive(Want, limit=256, patience=patience)
         finally:
             if lease is not None:
                 lease.links.discard(link)
                 self._leases = [each for each in self._leases if each.links]
                 lease = None  # an error's traceback keeps this frame
+
+    def _share(self, link: Link, head: Head) -> _Lease | None:
+        lease = next((lease for lease in self._leases if lease.snapshot.head == head), None)
+        if lease is not None:
+            lease.links.add(link)
+        return lease
 
     async def _pin(self, link: Link) -> _Lease:
         """One copy serves every newcomer, for as long as the log can bring them up to date from it."""

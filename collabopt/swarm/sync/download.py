@@ -1,66 +1,41 @@
-"""Fetching from donors: a logged commit, or a state in verified chunks that survive any donor's death."""
+"""Fetching from donors and carriers: a logged commit, or a state in chunks that survive a donor's death."""
 
 import asyncio
 import logging
-from collections import deque
-from collections.abc import Awaitable, Callable, Iterable, Sequence
-from contextlib import ExitStack, closing, suppress
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import ExitStack, closing
 from functools import partial
 from itertools import islice, takewhile
-from math import inf, prod
+from math import ceil, prod
 from operator import eq
+from random import Random
 
 import numpy
 
 from collabopt.errors import StateError
 from collabopt.protocol.contact import Contact
-from collabopt.protocol.messages import Carry, Logged, Manifest, Pin, Want
-from collabopt.protocol.records import digest_of
-from collabopt.protocol.spec import Chunk, RunSpec
-from collabopt.swarm.allreduce.chunks import receive_chunk
+from collabopt.protocol.messages import Carry, Fetch, Logged, Manifest, Pin
+from collabopt.protocol.records import Head, digest_of
+from collabopt.protocol.spec import Layout, RunSpec
+from collabopt.swarm.allreduce.chunks import receive_chunk, size_of
 from collabopt.swarm.environment import Offload, now
 from collabopt.swarm.history import Cost, Entry, result_digest
 from collabopt.swarm.replica import SNAPSHOT_CHUNK, Bytes, Replica, Snapshot
 from collabopt.swarm.rpc.link import Link, Payload, PeerError
+from collabopt.swarm.sync.pull import DONOR_PATIENCE, Carriers, Keep, Missing, Opener, pull
 from collabopt.swarm.timeouts import PATIENCE, SILENCE
 
 log = logging.getLogger(__name__)
 
-WANTS_IN_FLIGHT = 8
 ONE_DONOR_VALUES = 1 << 20
 """A model smaller than this is not worth a snapshot on several donors."""
-DONOR_PATIENCE = 10 * PATIENCE
-"""A donor lets a round go first."""
 LATE_DONOR_SECONDS = 1.0
-SLOWEST_CARRIER, SHUNNED_SECONDS = 250e3, PATIENCE
-"""In bytes a second."""
-
-Opener = Callable[[Contact], Awaitable[Link]]
+CARRIER_TRIES = 3
+"""For one result. Each leaves out the carriers that have failed."""
 
 
 class UnusableStateError(PeerError):
     """A donor's state does not fit this replica. Either of the two may be at fault."""
-
-
-def carrier_seconds(size: int) -> float:
-    """After which a carrier that drips is passed over for a donor."""
-    return PATIENCE + size / SLOWEST_CARRIER
-
-
-class Carriers:
-    """The volunteers that the coordinator has named, less those that have lately failed us."""
-
-    def __init__(self, open_link: Opener) -> None:
-        self.open = open_link
-        self.named: Sequence[Contact] = ()
-        self._shunned_until: dict[str, float] = {}
-
-    def usable(self) -> list[Contact]:
-        self._shunned_until = {peer: until for peer, until in self._shunned_until.items() if until > now()}
-        return [carrier for carrier in self.named if carrier.id not in self._shunned_until]
-
-    def shun(self, carriers: Iterable[Contact]) -> None:
-        self._shunned_until |= {carrier.id: now() + SHUNNED_SECONDS for carrier in carriers}
 
 
 class StateDownload:
@@ -100,55 +75,34 @@ class StateDownload:
             )
             self._have = {digest: self._have[digest] for digest in manifest.digests if digest in self._have}
             missing = dict.fromkeys(digest for digest in manifest.digests if digest not in self._have)
+            keep = partial(self._keep, size)
             if carriers and missing:
-                await self._pull_from_carriers(carriers, donors[0], manifest, missing, size)
+                await self._pull_from_carriers(carriers, donors[0], manifest, missing, keep)
             working = [(link, offered) for link, offered, _ in offers]
             while missing:
                 before = len(missing), len(working)
                 async with asyncio.TaskGroup() as group:
-                    tasks = [group.create_task(self._pull(*offer, missing, size)) for offer in working]
+                    tasks = [group.create_task(_pull_state(*offer, missing, keep)) for offer in working]
                 working = [offer for offer, task in zip(working, tasks, strict=True) if task.result()]
                 if (len(missing), len(working)) == before:
                     raise PeerError(donors[0].id, "the donors of this snapshot have gone")
         return await self._assemble(manifest, size, donors[0].id)
 
     async def _pull_from_carriers(
-        self,
-        carriers: Sequence[Contact],
-        donor: Contact,
-        manifest: Manifest,
-        missing: dict[bytes, None],
-        size: int,
+        self, carriers: Sequence[Contact], donor: Contact, manifest: Manifest, missing: Missing, keep: Keep
     ) -> None:
         """Every newcomer asks the same carrier for the same chunk, so that the donor sends it once."""
-        shares: dict[Contact, dict[bytes, None]] = {}
+        shares: dict[Contact, Missing] = {}
         for digest in missing:
-            shares.setdefault(max(carriers, key=lambda c: digest_of([digest, c.id.encode()])), {})[digest] = (
-                None
-            )
-        began, unfinished, had, latest = now(), dict.fromkeys(shares), len(self._have), inf
+            carrier = max(carriers, key=lambda each: digest_of([digest, each.id.encode()]))
+            shares.setdefault(carrier, {})[digest] = None
 
-        def move_limit() -> None:
-            """Each chunk buys time, so carriers that drip are found out early in a large state."""
-            if not limit.expired():
-                earned = carrier_seconds((len(self._have) - had) * SNAPSHOT_CHUNK)
-                limit.reschedule(min(latest, began + earned))
-
-        async def pull(carrier: Contact) -> None:
-            nonlocal latest
-            with suppress(PeerError), closing(await self._carriers.open(carrier)) as link:
+        async def take(carrier: Contact, share: Missing, keep: Keep) -> bool:
+            with closing(await self._carriers.open(carrier)) as link:
                 link.send(Carry(donor=donor.id, head=manifest.head))
-                if await self._pull(link, manifest, shares[carrier], size, move_limit):
-                    del unfinished[carrier]
-                    if 2 * len(unfinished) <= len(shares):
-                        latest = min(latest, now() + 2 * (now() - began) + SILENCE)
-                        move_limit()
+                return await _pull_state(link, manifest, share, keep)
 
-        with suppress(TimeoutError):
-            async with asyncio.timeout(carrier_seconds(0)) as limit, asyncio.TaskGroup() as group:
-                for carrier in shares:
-                    group.create_task(pull(carrier))
-        self._carriers.shun(unfinished)
+        await self._carriers.gather(shares, take, keep)
         for digest in missing.keys() & self._have.keys():
             del missing[digest]
 
@@ -190,38 +144,10 @@ class StateDownload:
             raise PeerError(donor.id, "offered a manifest of the wrong length", bad_input=True)
         return size
 
-    async def _pull(
-        self,
-        link: Link,
-        offered: Manifest,
-        missing: dict[bytes, None],
-        size: int,
-        on_chunk: Callable[[], None] = lambda: None,
-    ) -> bool:
-        """Take missing chunks that this donor holds, as fast as it gives them. False if it failed."""
-        held = deque(enumerate(offered.digests))
-        flight: deque[bytes] = deque()
-        try:
-            while True:
-                while held and len(flight) < WANTS_IN_FLIGHT:
-                    index, digest = held.popleft()
-                    if digest in missing:
-                        del missing[digest]
-                        flight.append(digest)
-                        link.send(Want(index=index))
-                if not flight:
-                    return True
-                chunk = await link.receive_data(SNAPSHOT_CHUNK, DONOR_PATIENCE)
-                if digest_of([chunk]) != flight[0]:
-                    raise PeerError(link.remote, "sent a chunk that fails its digest", bad_input=True)
-                self._have[flight.popleft()] = chunk
-                on_chunk()
-                done = min(len(self._have) * SNAPSHOT_CHUNK, size)
-                self._replica.waiting_for(f"the run's state ({done / 1e6:.0f} of {size / 1e6:.0f} MB)")
-        except PeerError as error:
-            log.info("Going on without donor %s", error)
-            missing.update(dict.fromkeys(flight))
-            return False
+    def _keep(self, size: int, digest: bytes, chunk: Payload) -> None:
+        self._have[digest] = chunk
+        done = min(len(self._have) * SNAPSHOT_CHUNK, size)
+        self._replica.waiting_for(f"the run's state ({done / 1e6:.0f} of {size / 1e6:.0f} MB)")
 
     async def _assemble(self, manifest: Manifest, size: int, donor: str) -> Snapshot:
         """Each chunk is freed once copied, and untouched pages cost nothing, so the state is held once."""
@@ -248,22 +174,85 @@ class StateDownload:
         return own.first_parts(min(alike * SNAPSHOT_CHUNK, size))
 
 
-async def receive_entry(link: Link, logged: Logged, spec: RunSpec, offload: Offload) -> Entry:
-    """The result of one commit of a donor's log. A carrier's is checked chunk by chunk."""
-    started, before = now(), link.bytes_received
+async def _pull_state(link: Link, offered: Manifest, missing: Missing, keep: Keep) -> bool:
+    def receive(_: int) -> Awaitable[Payload]:
+        return link.receive_data(SNAPSHOT_CHUNK, DONOR_PATIENCE)
+
+    return await pull(link, offered.digests, missing, receive, keep)
+
+
+def _layout_of(logged: Logged, spec: RunSpec, donor: str) -> Layout:
     if len(logged.plan.hyperparameters) not in (0, spec.hyperparameters):
-        raise PeerError(link.remote, "sent a plan for another optimizer", bad_input=True)
-    digests = iter(logged.chunks)
+        raise PeerError(donor, "sent a plan for another optimizer", bad_input=True)
+    return spec.layout_after(logged.plan.parent.epoch)
 
-    async def receive(chunk: Chunk) -> Payload:
-        payload = await receive_chunk(link, chunk, PATIENCE)
-        if logged.chunks and digest_of([payload]) != next(digests, None):
-            raise PeerError(link.remote, "sent a chunk that fails its digest", bad_input=True)
-        return payload
 
-    layout = spec.layout_after(logged.plan.parent.epoch)
-    result = [[await receive(chunk) for chunk in chunks] for chunks in layout.chunks_in(logged.plan.codec)]
-    if not logged.chunks and await offload(lambda: result_digest(result)) != logged.digest:
+async def receive_entry(link: Link, logged: Logged, spec: RunSpec, offload: Offload) -> Entry:
+    """One commit of a donor's log, whose result follows on the same link."""
+    started, before = now(), link.bytes_received
+    phases = _layout_of(logged, spec, link.remote).chunks_in(logged.plan.codec)
+    result = [[await receive_chunk(link, chunk, PATIENCE) for chunk in chunks] for chunks in phases]
+    if await offload(lambda: result_digest(result)) != logged.digest:
         raise PeerError(link.remote, "sent a result that fails its digest", bad_input=True)
     cost = Cost(now() - started, 0, link.bytes_received - before)
     return Entry(logged.plan, logged.digest, result, cost, logged.figures)
+
+
+class ResultDownload:
+    """The results of a donor's log, each from several carriers: one flow is slower than the rounds."""
+
+    def __init__(self, spec: RunSpec, donor: Contact, carriers: Carriers, random: Random) -> None:
+        self._spec = spec
+        self._donor = donor
+        self._carriers = carriers
+        self._salt = random.randbytes(8)
+        self._links: dict[Contact, tuple[Link, Head]] = {}
+        """Each with the parent of the commit that it is giving."""
+
+    async def run(self, logged: Logged) -> Entry | None:
+        """None if the carriers do not give it."""
+        plan, started = logged.plan, now()
+        layout = _layout_of(logged, self._spec, self._donor.id)
+        chunks = [chunk for phase in layout.chunks_in(plan.codec) for chunk in phase]
+        if len(logged.chunks) != len(chunks) or digest_of(logged.chunks) != logged.digest:
+            raise PeerError(self._donor.id, "sent digests that are not the commit's", bad_input=True)
+
+        async def take(carrier: Contact, share: Missing, keep: Keep) -> bool:
+            link = await self._ask(carrier, plan.parent)
+            return await pull(
+                link,
+                logged.chunks,
+                share,
+                lambda index: receive_chunk(link, chunks[index], DONOR_PATIENCE),
+                keep,
+            )
+
+        have: dict[bytes, Payload] = {}
+        for _ in range(CARRIER_TRIES):
+            missing = [digest for digest in dict.fromkeys(logged.chunks) if digest not in have]
+            usable = sorted(
+                self._carriers.usable(), key=lambda each: digest_of([self._salt, each.id.encode()])
+            )
+            count = min(len(usable), len(missing), ceil(size_of(layout, plan.codec) / SNAPSHOT_CHUNK))
+            shares = {usable[place]: dict.fromkeys(missing[place::count]) for place in range(count)}
+            # One that takes much longer than the round did would never bring us level.
+            failed = await self._carriers.gather(shares, take, have.__setitem__, 2 * plan.seconds + SILENCE)
+            for carrier in filter(self._links.__contains__, failed):
+                self._links.pop(carrier)[0].reset()
+            if have.keys() >= set(logged.chunks):
+                payloads = (have[digest] for digest in logged.chunks)
+                result = [list(islice(payloads, len(phase))) for phase in layout.chunks]
+                cost = Cost(now() - started, 0, sum(map(len, have.values())))
+                return Entry(plan, logged.digest, result, cost, logged.figures)
+        return None
+
+    async def _ask(self, carrier: Contact, parent: Head) -> Link:
+        link, asked = self._links.get(carrier) or (await self._carriers.open(carrier), None)
+        self._links[carrier] = link, parent
+        if asked != parent:
+            link.send(Fetch(after=parent))
+        return link
+
+    def close(self) -> None:
+        for link, _ in self._links.values():
+            link.close()
