@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from math import inf
 from statistics import median_low
 
+from collabopt._util.backoff import backoff
 from collabopt.protocol.news import Health, Holdup
 from collabopt.protocol.records import MAX_SECONDS, Head, Plan, Seat
 from collabopt.protocol.spec import RunSpec
@@ -24,7 +25,7 @@ from collabopt.swarm.coordinator.members import (
 )
 from collabopt.swarm.coordinator.planner import Speeds
 from collabopt.swarm.environment import now
-from collabopt.swarm.rpc.probe import Bandwidth
+from collabopt.swarm.rpc.probe import LONGEST_RECHECK_SECONDS, Bandwidth
 
 FEWEST_KEPT, MOST_KEPT, KEPT_SECONDS = 6, 32, 10.0
 """The diagnosis goes by the rounds of the last so many seconds, within these two numbers."""
@@ -215,6 +216,7 @@ class RoundMonitor:
 
     async def keep_checking(self, probe: Callable[[MemberState], Awaitable[Bandwidth | None]]) -> None:
         """Nothing in an exchange tells slow members from a slow reducer, and their probes may be days old."""
+        failures = 0
         while await self._changed.wait():
             latest = self._exchanges[-1]
             peers = sorted(
@@ -225,7 +227,8 @@ class RoundMonitor:
                 self._rechecked = await probe(members[(len(members) - 1) // 2])
             if self._rechecked is not None or latest.common < WORTH_A_PROBE_SECONDS:
                 self._changed.clear()
-            await asyncio.sleep(PROBE_PAUSE_SECONDS)
+            failures = failures + 1 if self._changed.is_set() else 0
+            await asyncio.sleep(backoff(failures + 1, PROBE_PAUSE_SECONDS, LONGEST_RECHECK_SECONDS))
 
     # What watchers are told
 

@@ -24,15 +24,23 @@ from collabopt.swarm.coordinator.robust import CAP_MULTIPLE, weight_of
 from collabopt.swarm.environment import now
 from collabopt.swarm.rpc.connections import Connections
 from collabopt.swarm.rpc.link import PeerError
-from collabopt.swarm.rpc.probe import LONGEST_RECHECK_SECONDS, RECHECK_SECONDS, Bandwidth, measure
+from collabopt.swarm.rpc.probe import (
+    FIRST_BYTES,
+    LONGEST_RECHECK_SECONDS,
+    RECHECK_SECONDS,
+    Bandwidth,
+    measure,
+)
 from collabopt.swarm.timeouts import SILENCE
 
 log = logging.getLogger(__name__)
 
 PROBED_BYTES = 8 << 10
 """Lighter rounds are not worth a probe, until a member has been late in one."""
-HOLD_SECONDS, HOLD_SHARE, LONGEST_HOLD = 8.0, 0.03, 2.5
-"""Calls wait for probes: so long at once, this much of the time after that, and so long for any one."""
+HOLD_SECONDS, HOLD_SHARE = 8.0, 0.03
+"""Calls wait for probes: so long at once, and this much of the time after that."""
+TURN_SECONDS, TURN_ROUND_TRIPS, LONGEST_TURN = 2.5, 12, 4.0
+"""Any one probe has the line for the first, and longer on a far link, where its steps take longer."""
 CONTENDED = 4
 """If its first probe had to share the line, a link is not left out unless it is so many times too slow."""
 SELF_CONTENDED = 2
@@ -56,6 +64,10 @@ def _chunks(layout: Layout) -> float:
     """The small ones beside the vector count for their size."""
     sizes = [chunk.numel for phase in layout.chunks for chunk in phase]
     return max(sum(sizes) / max([1, *sizes]), 1.0)
+
+
+def _turn_of(member: MemberState) -> float:
+    return min(TURN_SECONDS + TURN_ROUND_TRIPS * member.join.profile.round_trip, LONGEST_TURN)
 
 
 def _mbit(rate: float) -> str:
@@ -123,7 +135,7 @@ class Seating:
             self._links_free = free
             self._calls += not free
             if free and self._probed is not None:
-                self._hold_until = now() + LONGEST_HOLD
+                self._hold_until = now() + _turn_of(self._probed)
             self._changed.notify()
 
     def holds_call(self) -> bool:
@@ -134,7 +146,7 @@ class Seating:
         holds &= owed < HOLD_SECONDS
         if self._held is not None:
             held_for, since = self._held
-            waited = min(now() - since, LONGEST_HOLD)
+            waited = min(now() - since, _turn_of(held_for))
             self._hold_paid_until = max(self._hold_paid_until, now()) + waited / HOLD_SHARE
             held_for.holds_paid_at = max(held_for.holds_paid_at, now()) + waited / HOLD_SHARE
         self._held = (member, now()) if member and holds else None
@@ -191,13 +203,15 @@ class Seating:
         if not any(member.probed) or member.bandwidth == member.probed:
             return not any(member.probed)
         others = [m.probed for m in self._table.members.values() if m is not member and all(m.probed)]
-        if not others or (self._layout and self._layout.adapts):
+        if self._layout and self._layout.adapts:
             return True
-        usual = map(median_low, zip(*others, strict=True))
+        usual = map(median_low, zip(*others or [member.probed], strict=True))
         return any(ALIKE * rate < typical for rate, typical in zip(member.probed, usual, strict=True))
 
     async def check(self, member: MemberState) -> Bandwidth | None:
         """A probe for the diagnosis, which decides no seat. None unless it has had the line to itself."""
+        if sum(FIRST_BYTES / rate for rate in member.probed if rate) > _turn_of(member):
+            return None  # it would run into a round, and make the member late
         with suppress(PeerError):
             probed, shared = await self._probe(member)
             return None if any(shared) else probed
@@ -208,15 +222,16 @@ class Seating:
         assert self._layout is not None
         at_leisure = member.trusted and member.head is not None and not member.doubted.is_set()
         most_bytes = max(int(_sizes(self._layout, 1)["none"].contribution), PROBED_BYTES)
+        round_trip = member.join.profile.round_trip
         tasks = Tasks(lambda _: None)  # its error is raised here
         try:
             async with self._after_a_round() if at_leisure else nullcontext(), self._line_for(member):
                 self._probes += 1
                 uses, donating = self._calls + self._probes, self._is_donating()
                 began_free = self._links_free
-                work = tasks.spawn(measure(self._connections, member.id, most_bytes))
+                work = tasks.spawn(measure(self._connections, member.id, most_bytes, round_trip))
                 # A slow link's probe goes on beside the next, or newcomers would queue behind it.
-                await asyncio.wait([work], timeout=LONGEST_HOLD)
+                await asyncio.wait([work], timeout=_turn_of(member))
             probed = await work
         finally:
             tasks.cancel()
@@ -235,7 +250,7 @@ class Seating:
             self._probed, calls = member if now() >= member.holds_paid_at else None, self._calls
             try:
                 await self._changed.until(lambda: self._links_free or self._calls > calls)
-                self._hold_until = now() + LONGEST_HOLD
+                self._hold_until = now() + _turn_of(member)
                 yield
             finally:
                 self._probed = None
