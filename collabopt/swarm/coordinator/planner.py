@@ -113,10 +113,12 @@ def plan(
     ), slowest
 
 
-def reducer_bytes(plan: Plan, given: Conditions) -> float:
-    """What each reducer moves in its busier direction, as `fit` counts it."""
-    remote = sum(seat.listens and seat.share < SHARE_PARTS for seat in plan.seats)
-    return remote * max(given.sizes[plan.codec]) / sum(seat.share > 0 for seat in plan.seats)
+def reducer_rate(plan: Plan, given: Conditions, served: Mapping[str, float]) -> float:
+    """What each reducer has moved in its busier direction, from the seconds until each listener was served."""
+    remote = (seat.contact.id for seat in plan.seats if seat.listens and seat.share < SHARE_PARTS)
+    times = sorted(max(served[peer], 1e-3) for peer in remote if peer in served)
+    listeners_a_second = max((count / seconds for count, seconds in enumerate(times, 1)), default=0.0)
+    return listeners_a_second * max(given.sizes[plan.codec]) / sum(seat.share > 0 for seat in plan.seats)
 
 
 def shares(parties: Sequence[Party]) -> list[int]:

@@ -229,11 +229,12 @@ class RoundTimer:
                     given.sizes[plan.codec].contribution,
                 )
                 member.note_rates(Bandwidth(*(size / max(at - attempt.started_at, 1e-3) for size in moved)))
+        served = {m.id: max(at, self.began) - attempt.started_at for m, at in arrivals.items()}
         if plan.lanes:
             self._volunteers.note_seconds(plan, seconds)
-        elif not plan.upload_first and (reduced := planner.reducer_bytes(plan, given)):
+        elif not plan.upload_first and (rate := planner.reducer_rate(plan, given, served)):
             self._seating.reducer_rate.record(
-                reduced / seconds,
+                rate,
                 slow_link=attempt.slowest_link > 0.6 * seconds,
                 held_up=held_alone > seconds / 2 or plan is not attempt.plan,
             )
