@@ -214,6 +214,8 @@ class Done(Record):
     rates: Annotated[dict[PeerId, Rate], Field(max_length=MAX_MEMBERS)]
     """Bytes a second at which each contributor's opening burst reached this reducer."""
     evidence: Annotated[dict[PeerId, Evidence], Field(max_length=MAX_MEMBERS)] = Field(default_factory=dict)
+    lag: Seconds = 0.0
+    """In groups, how much later the last lane ended than a typical one."""
     cuts: Annotated[tuple[Cut, ...], Field(fail_fast=True, max_length=MAX_MEMBERS * (MAX_LANES + 1))] = ()
     held: Annotated[dict[PeerId, Seconds], Field(max_length=MAX_MEMBERS)] = Field(default_factory=dict)
     """How long this reducer waited for each contributor while most of the others were ahead."""

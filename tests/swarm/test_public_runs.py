@@ -15,7 +15,9 @@ import torch
 from collabopt.optim.state import checkpoint
 from collabopt.protocol.framing import MAX_MESSAGE_BYTES, parse_message
 from collabopt.protocol.messages import Pin
+from collabopt.swarm.coordinator.goodput import Candidate, Conditions, Size, fit, left_out
 from collabopt.swarm.rpc.link import PeerError, short
+from collabopt.swarm.rpc.probe import Bandwidth
 from collabopt.swarm.run_file import visiting
 from tests.sim.churn import Crowd, measure_churn
 from tests.sim.owned import framed
@@ -74,6 +76,45 @@ def test_a_download_that_cannot_keep_up_is_told_and_is_not_fed_in_vain():
         fed = sum(frame.size for frame in world.sent("data", to=slow, since=since))
         assert fed < 0.25 * span.seconds * slow.host.down
         assert span.round_seconds < 1.15 * usual.round_seconds
+
+
+def test_a_slow_link_that_was_probed_beside_a_round_loses_its_seat_once_a_round_has_waited_for_it():
+    with public_world(3, values=8000, chunk=20_000) as world:
+        world.open_run(3, up=8e3, down=80e3, batch_seconds=0.2, organiser=link(0.3))
+        usual = world.measure(30)
+        slow = world.add_volunteer(up=2.7e3, down=80e3, batch_seconds=0.2)
+        world.run(90)
+        assert world.told(slow, "Mbit/s", "needs")
+        assert world.measure(60).round_seconds < 1.15 * usual.round_seconds
+
+
+def test_connecting_anew_earns_no_further_probe():
+    with public_world(3, values=20_000) as world:
+        organiser, (restless, *_) = world.open_run(3, **link(10))
+        world.run(5)
+        since = world.now
+        for _ in range(3):
+            world.cut(restless, organiser)
+            world.goes_on(restless, rounds=2)
+        assert world.sent("probe", to=restless) and not world.sent("probe", to=restless, since=since)
+
+
+SIZES = {"none": Size(16e3, 16e3), "int8": Size(4e3, 4e3)}
+
+
+def test_one_more_quick_link_does_not_refine_the_codec_that_the_slow_ones_get():
+    given = Conditions(SIZES, 1e6, 1.0, chunks=1)
+    links = [Bandwidth(10e3, 10e3), Bandwidth(20e3, 10e3), Bandwidth(10e3, 40e3)]
+    assert fit(links, given).result_codec == "int8"
+    assert fit([*links, Bandwidth(20e3, 40e3)], given).result_codec == "int8"
+    assert fit([links[0], *[Bandwidth(20e3, 40e3)] * 3], given).result_codec == "none"
+
+
+@pytest.mark.parametrize(("vouched_for", "out"), [(True, {1, 2}), (False, {2})])
+def test_only_a_trusted_trainer_goes_on_without_most_of_the_others(vouched_for, out):
+    quick = Candidate(Bandwidth(1e6, 1e6), 1.0, required=True, behind=False, vouched_for=vouched_for)
+    slow = [Candidate(Bandwidth(rate, rate), 1.0, required=False, behind=False) for rate in (2e3, 1e3)]
+    assert left_out([quick, *slow], Conditions({"none": SIZES["none"]}, 1e6, 1.0), 1).keys() == out
 
 
 def test_nobody_is_blamed_for_the_organisers_link():

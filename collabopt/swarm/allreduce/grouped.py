@@ -95,7 +95,7 @@ class GroupedAllReduce:
         done = partial(Done, attempt=self.plan.attempt, digest=self.digest, rates={})
         if (root := self._root) is None:
             return done()
-        return done(evidence=root.evidence(), cuts=root.cuts(), held=root.findings.held)
+        return done(evidence=root.evidence(), cuts=root.cuts(), held=root.findings.held, lag=root.lag())
 
     # The coordinator's news
 

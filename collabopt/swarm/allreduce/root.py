@@ -11,7 +11,7 @@ from collabopt._util.tasks import Signal
 from collabopt.codecs.aggregators import Floats
 from collabopt.protocol.contact import Contact
 from collabopt.protocol.messages import Cut, Evidence, Part, Reroute, Resume, Sealed
-from collabopt.protocol.records import MIN_WITNESSES, Plan, Seat, digest_of
+from collabopt.protocol.records import MAX_SECONDS, MIN_WITNESSES, Plan, Seat, digest_of
 from collabopt.protocol.spec import Chunk, Layout
 from collabopt.swarm.allreduce import signatures
 from collabopt.swarm.allreduce.checks import Bounds, audit_chance, audited_vectors
@@ -282,6 +282,10 @@ class Root:
     def cuts(self) -> tuple[Cut, ...]:
         in_lanes = (cut for lane in self._lanes for s in lane.sources.values() for cut in s.cuts.values())
         return (*in_lanes, *self.findings.cuts.values())
+
+    def lag(self) -> float:
+        ends = sorted(lane.ended_at or now() for lane in self._lanes)
+        return min(ends[-1] - ends[max(min(len(ends) // 2, len(ends) - 2), 0)], MAX_SECONDS)
 
     def evidence(self) -> dict[str, Evidence]:
         """From the chunks that this peer has combined itself, scaled as if they had been the whole vector."""

@@ -49,6 +49,7 @@ class Attempt:
     """By member, the volunteers that it has had to leave, or that say its chunks did not come."""
     complaints: set[tuple[MemberState, int, bool]] = field(default_factory=set)
     """Each member is heard once for a lane, and once more as its volunteer."""
+    complained_of: set[MemberState] = field(default_factory=set)
     lacked: dict[MemberState, MemberState] = field(default_factory=dict)
     """By volunteer, the contributor for want of which it says that it gave up."""
     reroutes: dict[MemberState, Reroute] = field(default_factory=dict)

@@ -114,7 +114,7 @@ def plan(
 
 
 def reducer_rate(plan: Plan, given: Conditions, served: Mapping[str, float]) -> float:
-    """What each reducer has moved in its busier direction, from the seconds until each listener was served."""
+    """What each reducer has moved in its busier direction. `served` has the seconds of each listener."""
     remote = (seat.contact.id for seat in plan.seats if seat.listens and seat.share < SHARE_PARTS)
     times = sorted(max(served[peer], 1e-3) for peer in remote if peer in served)
     listeners_a_second = max((count / seconds for count, seconds in enumerate(times, 1)), default=0.0)

@@ -131,7 +131,11 @@ class Volunteers:
         earned = member.good_rounds >= EARNING_ROUNDS
         return member.open_contact is not None and earned and not barred and not table.sits_out(member, at)
 
-    def note_seconds(self, plan: Plan, seconds: float) -> None:
+    def note_seconds(self, attempt: Attempt, plan: Plan, seconds: float) -> None:
+        """What one lane has cost is left out, or a volunteer that delays would be allowed ever more time."""
+        seconds -= max(done.lag for member, done in attempt.done.items() if attempt.reduces(member))
+        if 0 < len({*attempt.reroutes, *attempt.complained_of}) <= plan.groups * plan.lanes // 4 + 1:
+            seconds = min(seconds, plan.seconds)
         self._paces.append(min(max(seconds / max(plan.seconds * self._estimate, 1e-3), 0.1), 4.0))
 
     # What a round shows
@@ -163,6 +167,7 @@ class Volunteers:
                     carrier, "it passed on a result that the trusted reducer had not signed", evidence, at
                 )
             elif carrier is not None:
+                attempt.complained_of.add(carrier)
                 self._dispute(attempt, member, carrier)
 
     def _dispute(self, attempt: Attempt, member: MemberState, volunteer: MemberState) -> None:
