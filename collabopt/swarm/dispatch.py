@@ -63,10 +63,11 @@ class StreamDispatcher:
         self.leaving = False
 
     async def serve(self, link: Link) -> None:
-        # A member's further lanes open behind the chunks of its first.
-        patience = PATIENCE if self._mesh.is_linked_to(link.remote) else 2 * SILENCE
-        first = await link.receive(*_OPENINGS, patience=patience)
-        coordinator, env = self._coordinator(), self._connections.env
+        # A member's further lanes open behind the chunks of its first, or of what we carry for it.
+        env = self._connections.env
+        queued = self._mesh.is_linked_to(link.remote) or (self.duty != "none" and not env.trusted)
+        first = await link.receive(*_OPENINGS, patience=PATIENCE if queued else 2 * SILENCE)
+        coordinator = self._coordinator()
         match first:
             case WantRunFile():
                 serve_run_file(link, env.gate.charter if env.gate else None)

@@ -5,11 +5,13 @@ from contextlib import contextmanager
 from random import Random
 from statistics import fmean
 from typing import NamedTuple
+from unittest.mock import patch
 
 from collabopt.codecs.base import BLOCK_ALIGNMENT
 from collabopt.swarm.allreduce.mesh import OPENING_BYTES
 from collabopt.swarm.replica import SNAPSHOT_CHUNK
 from collabopt.swarm.sync.pull import SLOWEST_CARRIER
+from tests.sim import network
 from tests.sim.public import MBIT, PublicWorld
 from tests.sim.recipe import SLOTS, Recipe
 
@@ -148,7 +150,11 @@ def large_run(scale):
         "slowest_carrier": SLOWEST_CARRIER,
     }
     limits |= {name: int(size // scale.shrunk) for name, size in sizes.items()}
-    with grouped_run(scale, limits=limits, same_start=True, target=16 * BATCH) as run:
+    buffers = {name: getattr(network, name) // scale.shrunk for name in ("WINDOW", "SYSTEM_BUFFER")}
+    with (
+        patch.multiple(network, **buffers),
+        grouped_run(scale, limits=limits, same_start=True, target=16 * BATCH) as run,
+    ):
         run.world.internet.segment_seconds = 0.1 if scale.shrunk == 1 else 0.03
         yield run
 

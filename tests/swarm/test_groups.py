@@ -17,7 +17,7 @@ from collabopt.swarm.coordinator.goodput import Size
 from collabopt.swarm.rpc.probe import Bandwidth
 from tests.sim.public import MBIT
 from tests.sim.public_storms import FIRST_GROUPED_SEED, simulate_public
-from tests.sim.scale import Scale, grouped_run
+from tests.sim.scale import Scale, grouped_run, large_run
 
 LIGHT = Scale(chunks=8, organiser=(2 * MBIT,) * 2, link=(4 * MBIT,) * 2)
 
@@ -284,6 +284,60 @@ def test_a_bad_carrier_only_delays_a_newcomer(how):
         world.instead_of(run.volunteers[0], "data", spoil, times=float("inf"))
         assert newcomers_cost(run, 1) > 0.8
         assert world.sent("carry", to=run.volunteers[0])
+
+
+def miss_a_result(run, node):
+    """It is cut off for one round's end. Returns the time at which it is back."""
+    world = run.world
+    cut = world.after(node, "ready", lambda _: world.cut(node, run.organiser))
+    world.until(lambda: cut.fired)
+    world.until(lambda: node.head.epoch < run.organiser.head.epoch)
+    return cut.fired_at
+
+
+def test_a_missed_result_comes_from_all_the_carriers_at_once_and_not_from_the_organiser():
+    with grouped_run(SMALL._replace(volunteers=5), **CARRIED | {"target": 16}) as run:
+        world = run.world
+        world.goes_on(*run.volunteers, rounds=2)
+        [node] = [each for each in run.volunteers if each.host.reach != "open"]
+        since = miss_a_result(run, node)
+        world.goes_on(node, rounds=1)
+        asked = {frame.receiver for frame in world.sent("want", by=node, since=since)}
+        assert asked == {each.name for each in run.volunteers if each is not node}
+        assert len(world.sent("fetch", by=node, to=run.organiser, since=since)) <= 2
+
+
+@pytest.mark.parametrize("how", ["corrupts", "withholds"])
+def test_the_other_carriers_give_the_part_of_a_result_that_a_bad_one_does_not(how):
+    with grouped_run(SMALL._replace(volunteers=5), **CARRIED | {"target": 16}) as run:
+        world, bad = run.world, run.volunteers[0]
+        world.goes_on(*run.volunteers, rounds=2)
+        [node] = [each for each in run.volunteers if each.host.reach != "open"]
+
+        def spoil(stream, parts):
+            if stream.remote != node.name:
+                stream.transmit(parts)
+            elif how == "corrupts":
+                stream.transmit([parts[0], bytes(len(parts[1]))])
+
+        world.instead_of(bad, "data", spoil, times=float("inf"))
+        since = miss_a_result(run, node)
+        assert world.goes_on(node, rounds=1) < 20
+        assert len(world.sent("fetch", by=node, to=bad, since=since)) == 1
+
+
+def test_a_crowd_loads_a_large_state_while_the_carriers_keep_their_lanes():
+    link = 8 * MBIT / 20, 20 * MBIT / 20
+    scale = Scale(8, 8, 32, organiser=link, link=link, spare_rows=12, shrunk=32)
+    with large_run(scale) as run:
+        world = run.world
+        run.until_grouped(within=600)
+        since, first = world.now, run.organiser.head.epoch
+        newcomers = [run.add(False) for _ in range(12)]
+        world.until(lambda: all(run.plan.seat_of(node.name) for node in newcomers), within=600)
+        assert run.organiser.head.epoch <= first + 12
+        assert all(commit.plan.lanes for commit in world.history(since))
+        assert not world.sent("reroute", since=since)
 
 
 # The arithmetic

@@ -1,9 +1,9 @@
 """One member's part in a round in groups. Each lane goes to a volunteer, or else the trusted reducer."""
 
 import asyncio
+import logging
 from collections import deque
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 from math import inf
 
@@ -20,6 +20,8 @@ from collabopt.swarm.history import Result
 from collabopt.swarm.replica import Contribution
 from collabopt.swarm.rpc.link import Link, LocalLink, Payload, PeerError
 from collabopt.swarm.timeouts import PATIENCE
+
+log = logging.getLogger(__name__)
 
 WINDOW_CHUNKS = 8
 """A chunk crosses four links before its result is back, and each needs the next in hand."""
@@ -182,16 +184,20 @@ class GroupedAllReduce:
 
     async def _try_volunteer(self, lane: int, volunteer: Seat) -> None:
         link = None
-        with suppress(PeerError, TimeoutError):
-            try:
-                async with asyncio.timeout(None) as self._deadlines[lane]:
-                    self._review()
-                    link, window = await self._open(volunteer, lane)
-                    await self._trade_with_volunteer(lane, link, window)
-                    link.idle = True
-                    return
-            finally:
-                del self._deadlines[lane]
+        try:
+            async with asyncio.timeout(None) as self._deadlines[lane]:
+                self._review()
+                link, window = await self._open(volunteer, lane)
+                if self._relay is not None:
+                    # It may be opening a link to us, whose greeting would queue behind all our chunks.
+                    await self._relay.reducer.until_served(volunteer.contact.id, self.plan.slack / 4)
+                await self._trade_with_volunteer(lane, link, window)
+                link.idle = True
+                return
+        except (PeerError, TimeoutError) as error:
+            log.debug("Going to the trusted reducer for lane %d: %s", lane, str(error) or "it is late")
+        finally:
+            del self._deadlines[lane]
         if lane in self._volunteers or lane in self._false:
             chunk, received = self._next[lane], self._false.get(lane)
             self._report(Complaint(attempt=self.plan.attempt, lane=lane, chunk=chunk, received=received))

@@ -120,7 +120,7 @@ class Reducer:
         self._began = now()
         self._position = self._awaited = 0
         """Of the first chunk that has not been taken, and of the one that is waited for."""
-        self._news, self._room = Signal(), Signal()
+        self._news, self._room, self._arrived = Signal(), Signal(), Signal()
         self._over = asyncio.Event()
         self._norm_left = plan.norm_limit
         chunk_bytes = codec_for(self._chunks[0].codec).max_bytes(self._chunks[0].numel)
@@ -133,6 +133,7 @@ class Reducer:
         if link.remote not in self._unserved:
             raise PeerError(link.remote, "began a part that is not open to it")
         self._unserved.remove(link.remote)
+        self._arrived.notify()
         results, turn = self._results, self._turns.get(link.remote, 0.0)
         first = 0 if resume is None else self._position
         if resume is not None:
@@ -160,6 +161,9 @@ class Reducer:
         del results
         link.idle = True
         await drain(link, PATIENCE + 4 * self._plan.seconds)
+
+    async def until_served(self, peer: str, at_most: float) -> None:
+        await self._arrived.until(lambda: peer not in self._unserved, at_most)
 
     async def _collect(self, sender: _Sender, link: Link) -> None:
         """Its opening burst waits for nobody, so that shows the link's speed."""
@@ -204,7 +208,7 @@ class Reducer:
         if sender is None or sender.ended or sender.ignored or sender.complete or self._error is not None:
             return
         may_cut = self._robust or self._plan.upload_first
-        if not may_cut or sender.id == self._mesh.me or len(self._active()) <= self._quorum:
+        if not may_cut or sender.id == self._mesh.me or not self.can_spare_one:
             self._error = PeerError(error.peer, error.cause, bad_input=error.bad_input, late=late)
             self._news.notify()
             return
@@ -225,6 +229,10 @@ class Reducer:
             self._mesh.abandon(sender.link, LONGEST_SILENCE if late else 0.0)
         self._room.notify()
         self._strike_off(sender)
+
+    @property
+    def can_spare_one(self) -> bool:
+        return len(self._active()) > self._quorum
 
     def _active(self) -> list[_Sender]:
         return [sender for sender in self._senders.values() if not (sender.ended or sender.ignored)]
@@ -344,11 +352,7 @@ class Reducer:
             held = self._findings.held.get(sender.id, 0.0)
             if sender.link is None and elapsed > 0.75 * PATIENCE + plan.seconds:
                 self.cut(PeerError(sender.id, "never began its part"))  # before those who wait for us give up
-            elif (
-                min(held, behind) > slack
-                and len(self._active()) > self._quorum
-                and sender.id != self._mesh.me
-            ):
+            elif min(held, behind) > slack and self.can_spare_one and sender.id != self._mesh.me:
                 self.cut(PeerError(sender.id, f"kept the others waiting for {held:.1f} s"), late=True)
 
 

@@ -274,7 +274,8 @@ class Root:
             return
         even_trusted = source.held > TRUSTED_SLACK + 2 * self._plan.seconds
         for seat in source.members.lacking(lane.position):
-            if seat.contact.id != self._mesh.me and (even_trusted or not seat.trusted):
+            may_cut = source.members.can_spare_one and (even_trusted or not seat.trusted)
+            if may_cut and seat.contact.id != self._mesh.me:
                 source.members.cut(PeerError(seat.contact.id, "kept the others waiting"), late=True)
 
     # What it has found

@@ -58,7 +58,10 @@ class LaneSource:
         seats = round_.plan.members_of(group)
         self.contributors = [seat for seat in seats if seat.samples]
         self.findings = Findings()
-        served = Group(seats, quorum=0, sharers=round_.plan.groups * round_.plan.lanes)
+        spare = sum(bool(seat.samples) for seat in round_.plan.seats) - round_.plan.quorum
+        served = Group(
+            seats, max(len(self.contributors) - spare, 0), sharers=round_.plan.groups * round_.plan.lanes
+        )
         self.members = Reducer(round_.plan, round_.layout, 0, share, round_.mesh, self.findings, served)
         self.cuts: dict[str, Cut] = {}
         self.combiners: list[Combiner] = [self.findings.combiner]

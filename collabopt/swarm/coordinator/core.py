@@ -363,7 +363,7 @@ class Coordinator:
         else:
             self._record.note_head(head)
             self._seating.review(head, spec.layout_after(head.epoch), self._rounds.seated)
-        self._loading.tell_head(head, spec, self._rounds.timer.period)
+        self._loading.tell_head(head, spec, self._rounds.period)
         if head is not None and spec is not None and self._rounds.advance(head, spec):
             self._loading.resync_drifted()
             self._news.set()

@@ -199,6 +199,12 @@ class Rounds:
     def seated(self) -> Collection[MemberState]:
         return self._attempt.members if self._attempt else ()
 
+    @property
+    def period(self) -> float:
+        """About the seconds of the round under way, which may be far shorter than the last."""
+        plan = self._attempt.plan if self._attempt else None
+        return self._seating.gathering + plan.seconds if plan else self.timer.period
+
     def overdue(self) -> list[MemberState]:
         return self._attempt.overdue(now()) if self._attempt else []
 

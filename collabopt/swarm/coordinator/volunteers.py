@@ -132,11 +132,12 @@ class Volunteers:
         return member.open_contact is not None and earned and not barred and not table.sits_out(member, at)
 
     def note_seconds(self, attempt: Attempt, plan: Plan, seconds: float) -> None:
-        """What one lane has cost is left out, or a volunteer that delays would be allowed ever more time."""
-        seconds -= max(done.lag for member, done in attempt.done.items() if attempt.reduces(member))
+        """One lane takes no plan beyond its estimate, or a volunteer that delays would get ever more time."""
+        estimate = max(plan.seconds * self._estimate, 1e-3)
+        usual = seconds - max(done.lag for member, done in attempt.done.items() if attempt.reduces(member))
         if 0 < len({*attempt.reroutes, *attempt.complained_of}) <= plan.groups * plan.lanes // 4 + 1:
-            seconds = min(seconds, plan.seconds)
-        self._paces.append(min(max(seconds / max(plan.seconds * self._estimate, 1e-3), 0.1), 4.0))
+            usual = min(usual, plan.seconds)
+        self._paces.append(min(max(max(usual, min(seconds, estimate)) / estimate, 0.1), 4.0))
 
     # What a round shows
 

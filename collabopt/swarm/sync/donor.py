@@ -58,8 +58,8 @@ class TransferThrottle:
 MAX_BRIDGES = MAX_STREAMS_PER_PEER // 2
 """To one donor, which counts them as ours: our own streams must still fit."""
 MAX_SNAPSHOTS = 2
-STALE_STATES = 1.5
-"""A snapshot is renewed once the commits since are so many times its size."""
+STALE_STATES, OLD_STALE_STATES, OLD_SECONDS = 6, 1.5, PATIENCE
+"""A snapshot is renewed once the commits since are so many times its size, or fewer once it is old."""
 REPEATS = 6, 120.0
 """How often an untrusted peer gets the same again: so many times at once, then once in so many seconds."""
 
@@ -99,6 +99,7 @@ class _Lease:
 
     snapshot: Snapshot
     links: set[Link] = field(default_factory=set)
+    taken_at: float = field(default_factory=now)
 
 
 class Donor:
@@ -169,7 +170,7 @@ class Donor:
         """One copy serves every newcomer, for as long as the log can bring them up to date from it."""
         async with self._pinning:
             history = self._history()
-            if not self._leases or history is None or self._is_stale(self._leases[-1].snapshot, history):
+            if not self._leases or history is None or self._is_stale(self._leases[-1], history):
                 # Whoever loses the oldest keeps its chunks, and was past the end of the log anyway.
                 for old in self._leases[: 1 - MAX_SNAPSHOTS]:
                     for holder in old.links:
@@ -184,11 +185,12 @@ class Donor:
             self._leases[-1].links.add(link)
             return self._leases[-1]
 
-    def _is_stale(self, snapshot: Snapshot, history: History) -> bool:
-        if (since := history.after(snapshot.head)) is None:
+    def _is_stale(self, lease: _Lease, history: History) -> bool:
+        if (since := history.after(lease.snapshot.head)) is None:
             return True
         # Carriers may hold it for ever, and each newcomer would have more to replay than the last.
-        too_long = sum(entry.size for entry in since) > STALE_STATES * sum(map(len, snapshot.parts))
+        states = OLD_STALE_STATES if now() > lease.taken_at + OLD_SECONDS else STALE_STATES
+        too_long = sum(entry.size for entry in since) > states * sum(map(len, lease.snapshot.parts))
         return too_long and len(self._leases) < MAX_SNAPSHOTS and self._connections.env.duty != "none"
 
     def _take_snapshot(self) -> tuple[Snapshot, Manifest]:
