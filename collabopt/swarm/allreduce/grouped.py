@@ -96,7 +96,7 @@ class GroupedAllReduce:
             self.digest = digest_of(self._digests)
         done = partial(Done, attempt=self.plan.attempt, digest=self.digest, rates={})
         if (root := self._root) is None:
-            return done()
+            return done(held=self._relay.findings.held if self._relay else {})
         return done(evidence=root.evidence(), cuts=root.cuts(), held=root.findings.held, lag=root.lag())
 
     # The coordinator's news

@@ -49,7 +49,8 @@ class Relay:
         seats = plan.members_of(group)
         self._contributors = [seat.contact.id for seat in seats if seat.samples]
         served = Group(seats, quorum_of(plan, len(self._contributors)))
-        self.reducer = Reducer(plan, layout, 0, self._share, mesh, Findings(), served)
+        self.findings = Findings()
+        self.reducer = Reducer(plan, layout, 0, self._share, mesh, self.findings, served)
         self._unanswered: dict[int, Sequence[Input]] = {}
         self._answered = Signal()
         mesh.offer(Part(plan=plan.id, phase=0, lane=lane), self.reducer)

@@ -257,6 +257,7 @@ class Root:
                 if lane.waiting_since is not None and not source.has(lane.position)
             ]
             queued = crossing * sum(source.inputs_awaited(lane.position) for lane, source, _ in waiting)
+            self._note_held(waiting, step)
             for lane, source, waited in waiting:
                 waited -= queued if source.inputs_awaited(lane.position) else 0.0
                 if waited > LEEWAY * max(plan.seconds / len(lane.share), quickest):
@@ -266,6 +267,16 @@ class Root:
                 stuck |= source.volunteer is not None and elapsed > 6 * plan.seconds + PATIENCE
                 if stuck or (source.held > 2 * plan.slack and elapsed > plan.seconds + 2 * plan.slack):
                     self._stop_waiting(lane, source)
+
+    def _note_held(self, waiting: Sequence[tuple[_Lane, LaneSource, float]], seconds: float) -> None:
+        """If all that keeps the lanes waiting is one member that sends to us."""
+        if not any(source.volunteer for _, source, _ in waiting):
+            lacking = {
+                s.contact.id for lane, source, _ in waiting for s in source.members.lacking(lane.position)
+            }
+            if len(lacking) == 1:
+                held, peer = self.findings.held, lacking.pop()
+                held[peer] = held.get(peer, 0.0) + seconds
 
     def _stop_waiting(self, lane: _Lane, source: LaneSource) -> None:
         if source.volunteer is not None:

@@ -50,6 +50,8 @@ class Attempt:
     complaints: set[tuple[MemberState, int, bool]] = field(default_factory=set)
     """Each member is heard once for a lane, and once more as its volunteer."""
     complained_of: set[MemberState] = field(default_factory=set)
+    held_in_lanes: dict[MemberState, Mapping[str, float]] = field(default_factory=dict)
+    """By volunteer, how long it says that it waited for each contributor."""
     lacked: dict[MemberState, MemberState] = field(default_factory=dict)
     """By volunteer, the contributor for want of which it says that it gave up."""
     reroutes: dict[MemberState, Reroute] = field(default_factory=dict)

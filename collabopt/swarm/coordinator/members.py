@@ -215,7 +215,9 @@ class MemberState:
         self.bandwidth = self.probed
 
     def send_direct(self) -> None:
+        """Its link is measured too, since a volunteer's word does not show whether that is the cause."""
         if not self.direct_rounds:
+            self.doubted.set()
             self.times_direct += 1
             self.direct_rounds = int(backoff(self.times_direct, *DIRECT_ROUNDS))
 

@@ -74,6 +74,9 @@ class Rounds:
             member.revise(samples=ready.samples, due=member.due and ready.samples > 0)
 
     def on_done(self, member: MemberState, done: Done) -> None:
+        for each in self._attempt, self._last:
+            if each and each.number == done.attempt and member in each.seats and each.seats[member].reduces:
+                each.held_in_lanes[member] = done.held
         attempt = self._current(member, done.attempt)
         if attempt and attempt.phase is RoundPhase.EXCHANGING and member not in attempt.done:
             attempt.done[member], attempt.done_at[member] = done, now()

@@ -29,7 +29,7 @@ from collabopt.swarm.coordinator.planner import Party
 log = logging.getLogger(__name__)
 
 EARNING_ROUNDS = 3
-"""With its whole contribution in each. It must earn them again after a strike."""
+"""With its whole contribution in each. It must earn them again after losing a lane, whatever the excuse."""
 STRIKES, FORGIVING_ROUNDS = 3, 25
 """So many bar it from reducing. One is forgiven for every so many rounds that it reduces well."""
 STRIKES_FOR_EVADING = 2
@@ -131,15 +131,20 @@ class Volunteers:
         earned = member.good_rounds >= EARNING_ROUNDS
         return member.open_contact is not None and earned and not barred and not table.sits_out(member, at)
 
-    def note_seconds(self, attempt: Attempt, plan: Plan, seconds: float) -> None:
-        """One lane takes no plan beyond its estimate, or a volunteer that delays would get ever more time."""
-        estimate = max(plan.seconds * self._estimate, 1e-3)
-        usual = seconds - max(done.lag for member, done in attempt.done.items() if attempt.reduces(member))
+    # What a round shows
+
+    def note_exchange(self, attempt: Attempt, plan: Plan, seconds: float, held_alone: float) -> None:
+        """One peer takes no plan beyond its estimate, or one that delays would be allowed ever more time."""
+        held = _held_by_volunteers(attempt, plan)
+        laggard = max(held, key=held.__getitem__, default=None)
+        if laggard is not None and held[laggard] > plan.slack and held[laggard] > seconds / 4:
+            laggard.send_direct()
+        lag = max(done.lag for member, done in attempt.done.items() if attempt.reduces(member))
+        usual = seconds - max(lag, held_alone, *held.values())
         if 0 < len({*attempt.reroutes, *attempt.complained_of}) <= plan.groups * plan.lanes // 4 + 1:
             usual = min(usual, plan.seconds)
+        estimate = max(plan.seconds * self._estimate, 1e-3)
         self._paces.append(min(max(max(usual, min(seconds, estimate)) / estimate, 0.1), 4.0))
-
-    # What a round shows
 
     def note_reroute(self, attempt: Attempt, reroute: Reroute, at: float) -> None:
         if (member := attempt.seated(reroute.reducer)) is not None:
@@ -223,7 +228,10 @@ class Volunteers:
                     conduct.strikes = max(conduct.strikes - 1 / FORGIVING_ROUNDS, 0.0)
                     if not conduct.strikes:
                         del self._conduct[member.account]
-            elif reroute.fault == "failed" and not lost[seat.reduces[0]] and member not in disputed:
+                continue
+            member.good_rounds = 0
+            member.doubted.set()
+            if reroute.fault == "failed" and not lost[seat.reduces[0]] and member not in disputed:
                 self._strike(member, 1, at)
 
     def _settle_disputes(self, whole: set[MemberState], at: float) -> None:
@@ -267,6 +275,18 @@ class Volunteers:
         self._table.journal.record.note_event("banned", member.id, name, cause, json.dumps(signed))
         self._table.penalties.punish("lie", member.account, at)
         self.banned.append(member)
+
+
+def _held_by_volunteers(attempt: Attempt, plan: Plan) -> dict[MemberState, float]:
+    """How long each contributor has kept its group waiting, by the word of over half of its volunteers."""
+    reports: dict[MemberState, list[float]] = {}
+    for volunteer, held in attempt.held_in_lanes.items():
+        reduces = attempt.seats[volunteer].reduces
+        for peer, seconds in held.items():
+            if reduces and (member := attempt.seated(peer)) and attempt.seats[member].group == reduces[0]:
+                reports.setdefault(member, []).append(seconds)
+    half = plan.lanes // 2
+    return {member: sorted(each, reverse=True)[half] for member, each in reports.items() if len(each) > half}
 
 
 def _proof(plan: Plan, carrier: Seat, complaint: Complaint) -> str:
