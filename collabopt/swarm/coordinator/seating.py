@@ -187,7 +187,10 @@ class Seating:
         if members > CROWD and not doubted:
             probed = Bandwidth(*(0.0 if busy else rate for rate, busy in zip(probed, shared, strict=True)))
         # One poor measurement may have been the machine's fault, a lost packet's, or a busy line's.
-        earlier = member.probed if (turn == 2 and not doubted) or any(shared) else UNMEASURED
+        second_try = turn == 2 and not doubted
+        earlier = Bandwidth(
+            *(r * (busy or second_try) for r, busy in zip(member.probed, shared, strict=True))
+        )
         if doubted:
             earlier = Bandwidth(*map(min, earlier, (CONTENDED * rate for rate in probed)))
         member.probed = Bandwidth(*map(max, probed, earlier))
