@@ -333,6 +333,13 @@ class Commit(Record):
     """For a member that holds an excerpt of the plan."""
 
 
+class Delivered(Record):
+    """Most members have the result, so if a lane of yours is late, its volunteer is the cause."""
+
+    type: Literal["delivered"] = "delivered"
+    attempt: Count
+
+
 class Drop(Record):
     """To the reducers: expect nothing more from this contributor."""
 
@@ -593,6 +600,7 @@ Message = (
     | Call
     | Start
     | Commit
+    | Delivered
     | Drop
     | Abort
     | Excluded

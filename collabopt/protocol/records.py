@@ -195,6 +195,11 @@ class Plan(Record):
                 found["reducer", seat.reduces[0] if seat.reduces else 0].append(seat)
         return found
 
+    @property
+    def has_many_groups(self) -> bool:
+        """Then one that lags is a minority, and can be judged by the others."""
+        return self.groups >= 4
+
     def members_of(self, group: int) -> Sequence[Seat]:
         return self._by_role.get(("member", group), ())
 

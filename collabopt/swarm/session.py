@@ -16,6 +16,7 @@ from collabopt.protocol.messages import (
     Bye,
     Call,
     Commit,
+    Delivered,
     Drop,
     Excluded,
     Failed,
@@ -52,7 +53,10 @@ REPORT_SECONDS = 0.002
 """Batches that end closer together than this share one report."""
 STORING_SECONDS = 2.0
 """A trusted peer's word on a round waits so long for its disk to take the last, so a crash costs one."""
-_ORDERS = Roster, Sync, Resync, Tally, Call, Start, Commit, Drop, Abort, Excluded, Ranked, Noted, Reroute, Bye
+_ORDERS = (
+    *(Tally, Call, Start, Commit, Delivered, Drop, Reroute, Abort),
+    *(Roster, Sync, Resync, Excluded, Ranked, Noted, Bye),
+)
 _EXCLUSIONS = {
     "outlier": "This peer is excluded from contributing %s. Check its data, its loss and any loss scaling.",
     "delay": "This peer sits out %s. Check its connection, its batch size and this machine's load.",
@@ -178,6 +182,9 @@ class Session:
                     case Reroute() as reroute:
                         if isinstance(exchange := self._exchange_of(reroute.attempt), GroupedAllReduce):
                             exchange.reroute(reroute.reducer)
+                    case Delivered(attempt=number):
+                        if isinstance(exchange := self._exchange_of(number), GroupedAllReduce):
+                            exchange.note_delivered()
                     case Excluded() as excluded if sync:
                         log.warning(_EXCLUSIONS[excluded.kind], cause := one_line(excluded.cause))
                         if not excluded.follows:

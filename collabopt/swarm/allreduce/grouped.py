@@ -69,6 +69,8 @@ class GroupedAllReduce:
         self._deadlines: dict[int, asyncio.Timeout] = {}
         self._lanes_ended: list[float] = []
         self._committed_at: float | None = None
+        self._delivered_at = inf if plan.has_many_groups else -inf
+        """Until then all groups may be waiting alike, and leaving would swamp the trusted reducer."""
         self._held_back: set[int] = set()
         """Lanes that had given no result by the commit, as after an audit of their first chunk."""
         self._report = report
@@ -119,6 +121,10 @@ class GroupedAllReduce:
         self._held_back = {lane for lane, at in enumerate(self._heard_at) if at == -inf}
         self._review()
 
+    def note_delivered(self) -> None:
+        self._delivered_at = now()
+        self._review()
+
     def _review(self) -> None:
         """A lane is given up if it is far behind the others. If most are slow, no volunteer is why."""
         plan, ended, due = self.plan, self._lanes_ended, None
@@ -132,6 +138,8 @@ class GroupedAllReduce:
             passed_on = self._committed_at + min(plan.seconds / 2, half_at - self._began)
         elif self._committed_at is not None:
             due = max(self._committed_at, planned) + 2 * plan.seconds + plan.slack
+        if due is not None:
+            due = max(due, min(self._delivered_at + plan.slack / 2, due + 3 * plan.seconds + PATIENCE))
         for lane, deadline in self._deadlines.items():
             flowing = self._heard_at[lane] + 2 * plan.seconds / len(self._lanes[lane])
             if not deadline.expired():

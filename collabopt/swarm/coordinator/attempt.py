@@ -94,6 +94,11 @@ class Attempt:
     def reduces(self, member: MemberState) -> bool:
         return member in self.seats and self.seats[member].share > 0
 
+    def lost_a_lane(self, group: int) -> bool:
+        return any(
+            (lane := self.seats[volunteer].reduces) and lane[0] == group for volunteer in self.reroutes
+        )
+
     def stragglers(self, at: float) -> list[MemberState]:
         """The awaited, if the attempt can go on without them and has waited long enough."""
         awaited = self.awaited()
@@ -152,6 +157,8 @@ class Delivery:
     arrivals: list[float]
     """When each listener so far had the result, in order."""
     waited_since: float | None = None
+    told: bool = False
+    """Whether the pending know that most have it."""
     holders: set[MemberState] = field(default_factory=set)
     """Those that have shown the result's digest."""
 
@@ -166,6 +173,8 @@ class Delivery:
         if (half_at := self.half_at) is None:
             return planned + 3 * self.plan.seconds + PATIENCE
         usual = max(planned, half_at + 0.75 * self.plan.stagger) + self.plan.slack
+        if self.plan.has_many_groups and not self.told:
+            usual += self.plan.seconds / 2
         # One that misses the call falls behind again, and so delays every other round without ever counting.
         arriving = any(m in self.attempt.fetching and m.is_expected for m in self.pending)
         return usual + arriving * self.attempt.welcome

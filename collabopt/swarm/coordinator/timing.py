@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from statistics import median_low
 
-from collabopt.protocol.messages import Excluded
+from collabopt.protocol.messages import Delivered, Excluded
 from collabopt.protocol.records import MAX_SECONDS, Head, Plan
 from collabopt.swarm.coordinator import planner
 from collabopt.swarm.coordinator.attempt import Attempt, Delivery
@@ -156,12 +156,22 @@ class RoundTimer:
             delivery.attempt.done_at[member] = now()
         if not delivery.pending:
             self._end_delivery()
+        elif len(delivery.arrivals) >= 3 * len(delivery.pending):
+            self._tell_the_late(delivery)
+
+    @staticmethod
+    def _tell_the_late(delivery: Delivery) -> None:
+        if delivery.plan.has_many_groups and not delivery.told:
+            delivery.told, news = True, Delivered(attempt=delivery.attempt.number)
+            for other in delivery.pending:
+                other.link.send(news)
 
     def _note_late(self, delivery: Delivery, member: MemberState, since: float) -> None:
         """If volunteers served it, they may be the cause, so the trusted reducer will see for itself."""
-        if not delivery.attempt.seats[member].group:
+        attempt = delivery.attempt
+        if not (group := attempt.seats[member].group):
             self._table.charge(member, now() - since, now())
-        elif now() - since > delivery.plan.slack / 2:
+        elif now() - since > delivery.plan.slack / 2 and not attempt.lost_a_lane(group):
             member.send_direct()
 
     @staticmethod
@@ -180,6 +190,7 @@ class RoundTimer:
 
     def awaited(self) -> list[MemberState]:
         if (delivery := self._delivery) is not None and now() > delivery.deadline():
+            self._tell_the_late(delivery)
             if delivery.waited_since is not None and delivery.half_at is not None:
                 since = max(delivery.waited_since, delivery.arrivals[-1])
                 for member in delivery.pending:
