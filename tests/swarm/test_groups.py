@@ -3,6 +3,7 @@
 import json
 from itertools import product
 from random import Random
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -234,6 +235,27 @@ def test_what_a_volunteer_is_told_of_a_round_does_not_grow_with_the_run():
         assert max(sizes) < len(run.plan.packed) / 5
         assert not world.sent("roster", to=plain, since=since)
         world.until(lambda: plain.head == run.organiser.head)
+
+
+CROWD = Scale(64, 16, 4, organiser=(MBIT,) * 2, link=(4 * MBIT, 20 * MBIT), batch_seconds=1.0)
+
+
+def test_in_a_crowd_a_lost_peer_costs_little_and_a_lost_lane_sends_only_its_group_to_the_organiser():
+    with grouped_run(CROWD, same_start=True, target=16) as run, patch.object(groups, "LARGEST_GROUP", 16):
+        world = run.world
+        world.until(lambda: run.organiser.head.epoch and run.plan.has_many_groups, within=400)
+        usual = run.measure(1)
+        plain = next(node for node in run.volunteers if node.host.reach != "open")
+        world.after(plain, "ready", world.unplug)
+        assert world.await_rounds(1) < usual.round_seconds + 2.5
+        assert plain.name not in world.commits[-1].samples
+
+        since = world.now
+        world.after(None, "reduced", world.unplug)
+        world.await_rounds(2)
+        assert world.sent("reroute", since=since)
+        resumed = {frame.sender for frame in world.sent("resume", to=run.organiser, since=since)}
+        assert 10 <= len(resumed) <= 16
 
 
 @pytest.mark.parametrize("offset", [0, 11])

@@ -246,15 +246,16 @@ class Rounds:
                 self._go_on_without(attempt, member, "it is silent")
 
     def _stop_waiting(self, attempt: Attempt) -> None:
-        table, stragglers = self._table, attempt.stragglers(now())
+        table, stragglers = self._table, attempt.stragglers(now()) or self._silent_in_a_crowd(attempt)
         if attempt.plan is None and len(attempt.members) - len(stragglers) < table.min_peers():
             stragglers = []
         for member in stragglers:
             member.stalled = True
             if member.trusted:
                 table.bench(member, now())
-            since = max(attempt.ready_at.values(), default=attempt.called_at)
-            table.charge(member, max(now() - since, SPOILT_SECONDS), now())
+            if attempt.plan is None:
+                since = max(attempt.ready_at.values(), default=attempt.called_at)
+                table.charge(member, max(now() - since, SPOILT_SECONDS), now())
             self._go_on_without(attempt, member, "it did not answer in time")
         # Reducers wait for a contributor that min_peers needs, and cannot know when others have come.
         overrun = attempt.plan and now() > attempt.started_at + 3 * attempt.plan.seconds + PATIENCE / 4
@@ -262,6 +263,19 @@ class Rounds:
             spare = (m for m in table.eligible(attempt.parent, now()) if m.due and m not in attempt.ready)
             if not all(member.trusted for member in attempt.offers()) and any(spare):
                 self.abort("it is overdue, and further peers are ready")
+
+    def _silent_in_a_crowd(self, attempt: Attempt) -> list[MemberState]:
+        """Among hundreds, one has always just lost its line, and each round would wait out the slack."""
+        if len(attempt.members) <= SMALL_RUN or self._table.duty == "none":
+            return []
+        if attempt.plan is None:
+            awaited = attempt.awaited()
+        else:  # to take a lane over in vain would cost more than the wait
+            unfinished = (m for m in attempt.members if m not in attempt.done and self._can_lose(m))
+            awaited = [m for m in unfinished if not attempt.seats[m].reduces]
+        silent = [m for m in awaited if not m.trusted and self._seating.is_silent(m, attempt.slack / 2)]
+        few = len(silent) <= len(attempt.members) // SMALL_RUN  # or our own line is the cause
+        return silent if few and (attempt.plan is not None or silent == awaited) else []
 
     def _collect(self, head: Head, spec: RunSpec) -> None:
         members, min_peers = self._table.eligible(head, now()), self._table.min_peers()

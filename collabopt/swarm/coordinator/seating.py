@@ -31,7 +31,7 @@ from collabopt.swarm.rpc.probe import (
     Bandwidth,
     measure,
 )
-from collabopt.swarm.timeouts import SILENCE
+from collabopt.swarm.timeouts import QUICK_SILENCE, SILENCE
 
 log = logging.getLogger(__name__)
 
@@ -127,6 +127,9 @@ class Seating:
         size = _sizes(self._layout, 1)["none"].contribution if self._layout else inf
         needed = min(QUICK_RATE, size / QUICK_EXCHANGE_SECONDS) * max(len(members) / 8, 1)
         return len(trusted) > 1 and near and min(rates, default=inf) >= needed
+
+    def is_silent(self, member: MemberState, at_least: float) -> bool:
+        return self._connections.is_silent(member.id, max(at_least, QUICK_SILENCE))
 
     # Probes
 

@@ -171,7 +171,11 @@ class Connections:
 
     def suspects(self, peer_id: str, at_least: float = SUSPICION) -> bool:
         """Whether a peer on a quick link has been silent for longer than its past stalls explain."""
-        stalls = self._peers.get(peer_id) if peer_id in self._quick_since else None
+        return peer_id in self._quick_since and self.is_silent(peer_id, at_least)
+
+    def is_silent(self, peer_id: str, at_least: float) -> bool:
+        """The same, on any link."""
+        stalls = self._peers.get(peer_id)
         return stalls is not None and stalls.missed >= stalls.suspicious(at_least)
 
     async def until_doubted(self, peer_id: str) -> None:
