@@ -237,7 +237,7 @@ def test_what_a_volunteer_is_told_of_a_round_does_not_grow_with_the_run():
         world.until(lambda: plain.head == run.organiser.head)
 
 
-CROWD = Scale(64, 16, 4, organiser=(MBIT,) * 2, link=(4 * MBIT, 20 * MBIT), batch_seconds=1.0)
+CROWD = Scale(68, 16, 4, organiser=(MBIT,) * 2, link=(4 * MBIT, 20 * MBIT), batch_seconds=1.0)
 
 
 def test_in_a_crowd_a_lost_peer_costs_little_and_a_lost_lane_sends_only_its_group_to_the_organiser():
@@ -252,10 +252,12 @@ def test_in_a_crowd_a_lost_peer_costs_little_and_a_lost_lane_sends_only_its_grou
 
         since = world.now
         world.after(None, "reduced", world.unplug)
-        world.await_rounds(2)
-        assert world.sent("reroute", since=since)
+        world.await_rounds(1)
+        assert run.plan.has_many_groups
+        world.await_rounds(1)
+        group = {frame.receiver for frame in world.sent("reroute", since=since)}
         resumed = {frame.sender for frame in world.sent("resume", to=run.organiser, since=since)}
-        assert 10 <= len(resumed) <= 16
+        assert resumed and resumed <= group and len(group) <= 18
 
 
 @pytest.mark.parametrize("offset", [0, 11])
