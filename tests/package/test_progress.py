@@ -61,7 +61,7 @@ def test_a_download_shows_a_bar_when_joining_and_when_reloading(swarm, screen, m
             await asyncio.sleep(0.01)
         return chunks[-1]
 
-    monkeypatch.setattr("collabopt.swarm.coordinator.seating.PROBED_BYTES", inf)  # a probe is not state
+    monkeypatch.setattr("collabopt.swarm.coordinator.probing.PROBED_BYTES", inf)  # a probe is not state
     terminal, _ = screen(Terminal()), join(0)
     monkeypatch.setattr(Link, "receive_data", stall_halfway)
     late = join(1)

@@ -166,7 +166,7 @@ def test_a_contributor_gives_no_history_and_fetches_no_frozen_weights_that_it_ha
 
     run = new_run("open")
     owner = run.join(run.owner(), with_frozen_base(0), min_peers=2)
-    monkeypatch.setattr("collabopt.swarm.coordinator.seating.PROBED_BYTES", inf)  # a probe is not state
+    monkeypatch.setattr("collabopt.swarm.coordinator.probing.PROBED_BYTES", inf)  # a probe is not state
     sizes, write = [], WireLink._write
     monkeypatch.setattr(WireLink, "_write", lambda *args: (sizes.append(len(args[2])), write(*args)))
     guest = run.join(run.guest(), with_frozen_base(1))

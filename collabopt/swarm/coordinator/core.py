@@ -112,7 +112,7 @@ class Coordinator:
         if connections.env.gate is not None:
             self._tasks.spawn(self.status.keep_ranking())
         self._tasks.spawn(self._keep_deciding())
-        self._tasks.spawn(self._rounds.timer.monitor.keep_checking(self._seating.check))
+        self._tasks.spawn(self._rounds.timer.monitor.keep_checking(self._seating.prober.check))
 
     @property
     def spec(self) -> RunSpec | None:
@@ -142,7 +142,7 @@ class Coordinator:
         checks = [self._tasks.spawn(self._try_dialling(member))]
         if member.id != self._connections.me and member.trains:
             member.probe_awaited_until = now() + PROBE_SECONDS
-            checks.append(self._tasks.spawn(self._seating.keep_measured(member, self._news)))
+            checks.append(self._tasks.spawn(self._seating.prober.keep_measured(member, self._news)))
         cause = "its stream has ended"
         try:
             while True:

@@ -216,7 +216,7 @@ class Rounds:
         if self._attempt and self._attempt.parent != head:
             self.abort("a longer history has appeared")
         attempt = self._attempt
-        self._seating.note_links_free(not (attempt or self.timer.awaited()))
+        self._seating.prober.note_links_free(not (attempt or self.timer.awaited()))
         if attempt is None:
             self._collect(head, spec)
             return False
@@ -287,7 +287,7 @@ class Rounds:
         self.timer.monitor.note_gathering(head, spec, counted, max(min_peers, quorum))
         if not enough or now() < self._not_before:
             _send_tallies(counted, head, spec.target_samples, min_peers)
-        elif not self.timer.holds_call() and not self._seating.holds_call():
+        elif not self.timer.holds_call() and not self._seating.prober.holds_call():
             self._number += 1
             most = cap([member.samples for member in counted if member.samples])
             batches = [
@@ -311,7 +311,7 @@ class Rounds:
             }
             fragment = head.epoch % len(spec.layouts)
             self._attempt = Attempt(self._number, head, fragment, layout, claimed, now(), grace, slack, extra)
-            self._seating.note_links_free(False)
+            self._seating.prober.note_links_free(False)
             call = partial(Call, attempt=self._number, parent=head.id)
             plain = call(grace=grace)
             for member in counted:
