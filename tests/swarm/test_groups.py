@@ -1,6 +1,8 @@
 """Rounds in which volunteers reduce, in the simulator. Its referee holds every replica to one state."""
 
+import asyncio
 import json
+from contextlib import suppress
 from itertools import product
 from random import Random
 from unittest.mock import patch
@@ -12,12 +14,17 @@ from benchmarks.liars import PROVEN, UNPROVEN, Liars
 from collabopt import AdmissionError
 from collabopt.admission.keys import is_signed
 from collabopt.codecs.base import BLOCK_ALIGNMENT
+from collabopt.protocol.messages import Fetch, Want
 from collabopt.protocol.records import SMALL_RUN
 from collabopt.swarm.coordinator import cohorts, groups
 from collabopt.swarm.coordinator.goodput import Size
+from collabopt.swarm.rpc.link import PeerError
 from collabopt.swarm.rpc.probe import Bandwidth
+from collabopt.swarm.run_file import visiting
+from collabopt.swarm.sync.carrier import STREAMS_A_GUEST
 from tests.sim.public import MBIT
 from tests.sim.public_storms import FIRST_GROUPED_SEED, simulate_public
+from tests.sim.recipe import RUN_ID
 from tests.sim.scale import Scale, grouped_run, large_run
 
 LIGHT = Scale(chunks=8, organiser=(2 * MBIT,) * 2, link=(4 * MBIT,) * 2)
@@ -204,6 +211,35 @@ def test_a_volunteer_that_omits_cannot_take_a_round_below_min_peers():
         assert without_a_failed_attempt(run.world, since)
 
 
+def test_a_volunteer_that_leaves_out_the_only_spare_member_still_cannot_drip():
+    with Liars() as liars, grouped_run(LIGHT, min_peers=7) as run:
+        world = run.world
+        run.until_grouped()
+        liar = run.reducers[0]
+        liars.lies[liar.name] = "omits"
+
+        def hang_up_and_drip(stream, _):
+            stream.reset()
+            world.instead_of(liar, "resume", lambda *_: None, times=2)
+
+        hung_up = world.instead_of(liar, "reduced", hang_up_and_drip, skip=1)
+        world.until(lambda: hung_up.fired)
+        world.await_rounds(2)
+        assert world.longest_pause(hung_up.fired_at) < 15
+
+
+def test_a_member_whose_upload_slows_down_in_a_group_is_measured_and_loses_its_seat():
+    with grouped_run(LIGHT._replace(reachable=6)) as run:
+        world = run.world
+        run.until_grouped()
+        usual = run.measure(3)
+        slow = next(node for node in run.volunteers if node.host.reach != "open")
+        slow.host.up /= 10
+        world.await_rounds(6)
+        assert world.told(slow, "Mbit/s", "needs")
+        assert run.measure(3).round_seconds < 1.15 * usual.round_seconds
+
+
 def test_a_ban_outlasts_the_coordinator():
     with Liars() as liars, grouped_run(LIGHT) as run:
         world = run.world
@@ -348,6 +384,28 @@ def test_the_other_carriers_give_the_part_of_a_result_that_a_bad_one_does_not(ho
         since = miss_a_result(run, node)
         assert world.goes_on(node, rounds=1) < 20
         assert len(world.sent("fetch", by=node, to=bad, since=since)) == 1
+
+
+def test_one_guest_cannot_take_all_of_a_carriers_places():
+    with grouped_run(SMALL._replace(volunteers=5), **CARRIED | {"target": 16}) as run:
+        world, carrier = run.world, run.volunteers[0]
+        world.goes_on(*run.volunteers, rounds=2)
+        [guest] = [each for each in run.volunteers if each.host.reach != "open"]
+        served, head = [], run.organiser.head
+
+        async def ask(connections):
+            with suppress(PeerError):
+                link = await connections.open(carrier.host.contact, anyone=True)
+                link.send(Fetch(after=head))
+                link.send(Want(index=0))
+                served.append(await link.receive_data(1 << 20))
+
+        async def crowd_in():
+            async with visiting(RUN_ID, world.environments[guest.name]) as connections:
+                await asyncio.gather(*(ask(connections) for _ in range(10)))
+
+        world.until(guest.loop.create_task(crowd_in()).done)
+        assert len(served) == STREAMS_A_GUEST
 
 
 def test_a_crowd_loads_a_large_state_while_the_carriers_keep_their_lanes():

@@ -13,9 +13,12 @@ import pytest
 import torch
 
 from collabopt.optim.state import checkpoint
+from collabopt.protocol.contact import Contact
 from collabopt.protocol.framing import MAX_MESSAGE_BYTES, parse_message
 from collabopt.protocol.messages import Pin
+from collabopt.protocol.records import Plan, Seat
 from collabopt.swarm.coordinator.goodput import Candidate, Conditions, Size, fit, left_out
+from collabopt.swarm.coordinator.planner import SHARE_PARTS, reducer_rate
 from collabopt.swarm.rpc.link import PeerError, short
 from collabopt.swarm.rpc.probe import Bandwidth
 from collabopt.swarm.run_file import visiting
@@ -115,6 +118,22 @@ def test_only_a_trusted_trainer_goes_on_without_most_of_the_others(vouched_for, 
     quick = Candidate(Bandwidth(1e6, 1e6), 1.0, required=True, behind=False, vouched_for=vouched_for)
     slow = [Candidate(Bandwidth(rate, rate), 1.0, required=False, behind=False) for rate in (2e3, 1e3)]
     assert left_out([quick, *slow], Conditions({"none": SIZES["none"]}, 1e6, 1.0), 1).keys() == out
+
+
+def test_one_that_is_left_out_costs_no_other_its_seat_beside_a_trusted_trainer():
+    trusted = Candidate(Bandwidth(1e6, 1e6), 1.0, required=True, behind=False, vouched_for=True)
+    honest, slow = (Candidate(Bandwidth(r, r), 1.0, required=False, behind=False) for r in (16e3 / 3, 100))
+    given = Conditions({"none": SIZES["none"]}, 8e3, 1.0)
+    assert not left_out([trusted, honest], given, 1)
+    assert left_out([trusted, honest, slow], given, 1).keys() == {2}
+
+
+def test_a_listener_that_claims_the_result_at_once_does_not_set_the_reducers_rate():
+    reducer = Seat(contact=Contact(id="owner"), samples=0, share=SHARE_PARTS, listens=True, trusted=True)
+    seats = [Seat(contact=Contact(id=name), samples=1, share=0, listens=True) for name in "abcde"]
+    plan = Plan.model_construct(seats=(reducer, *seats), codec="none")
+    served = dict.fromkeys("abcde", 10.0) | {"a": 0.2}
+    assert reducer_rate(plan, Conditions(SIZES, 0.0, 1.0), served) == pytest.approx(5 * 16e3 / 10)
 
 
 def test_nobody_is_blamed_for_the_organisers_link():

@@ -208,7 +208,7 @@ class Reducer:
         if sender is None or sender.ended or sender.ignored or sender.complete or self._error is not None:
             return
         may_cut = self._robust or self._plan.upload_first
-        if not may_cut or sender.id == self._mesh.me or not self.can_spare_one:
+        if not may_cut or sender.id == self._mesh.me or len(self._active()) <= self._quorum:
             self._error = PeerError(error.peer, error.cause, bad_input=error.bad_input, late=late)
             self._news.notify()
             return
@@ -229,10 +229,6 @@ class Reducer:
             self._mesh.abandon(sender.link, LONGEST_SILENCE if late else 0.0)
         self._room.notify()
         self._strike_off(sender)
-
-    @property
-    def can_spare_one(self) -> bool:
-        return len(self._active()) > self._quorum
 
     def _active(self) -> list[_Sender]:
         return [sender for sender in self._senders.values() if not (sender.ended or sender.ignored)]
@@ -352,7 +348,11 @@ class Reducer:
             held = self._findings.held.get(sender.id, 0.0)
             if sender.link is None and elapsed > 0.75 * PATIENCE + plan.seconds:
                 self.cut(PeerError(sender.id, "never began its part"))  # before those who wait for us give up
-            elif min(held, behind) > slack and self.can_spare_one and sender.id != self._mesh.me:
+            elif (
+                min(held, behind) > slack
+                and len(self._active()) > self._quorum
+                and sender.id != self._mesh.me
+            ):
                 self.cut(PeerError(sender.id, f"kept the others waiting for {held:.1f} s"), late=True)
 
 

@@ -283,10 +283,11 @@ class Root:
             source.take_over("it kept the others waiting")
             lane.waiting_since = now()
             return
+        if self._plan.contributors <= self._plan.quorum:
+            return  # a new attempt would need them all too
         even_trusted = source.held > TRUSTED_SLACK + 2 * self._plan.seconds
         for seat in source.members.lacking(lane.position):
-            may_cut = source.members.can_spare_one and (even_trusted or not seat.trusted)
-            if may_cut and seat.contact.id != self._mesh.me:
+            if seat.contact.id != self._mesh.me and (even_trusted or not seat.trusted):
                 source.members.cut(PeerError(seat.contact.id, "kept the others waiting"), late=True)
 
     # What it has found

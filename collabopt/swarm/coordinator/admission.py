@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
+from heapq import nlargest
 from typing import TypeVar
 
 from collabopt._util.rate_limit import RateLimit
@@ -110,8 +111,9 @@ def sanitize_report(report: R, link: Link) -> R:
             return _with(report, batch_seconds=LONGEST_CLAIMED_BATCH)
         case Ready():
             return _with(report, hyperparameters=())
-        case Done():
-            return _with(report, rates={}, evidence={}, cuts=(), held={})
+        case Done(held=held):  # a volunteer with a lane may name the one that it waited for longest
+            longest = nlargest(1, held.items(), key=lambda item: item[1])
+            return _with(report, rates={}, evidence={}, cuts=(), held=dict(longest))
         case Failed():
             return _with(
                 report, culprit=None, bad_input=False, late=False, cause="it could not finish its part"

@@ -94,11 +94,6 @@ class Attempt:
     def reduces(self, member: MemberState) -> bool:
         return member in self.seats and self.seats[member].share > 0
 
-    def lost_a_lane(self, group: int) -> bool:
-        return any(
-            (lane := self.seats[volunteer].reduces) and lane[0] == group for volunteer in self.reroutes
-        )
-
     def stragglers(self, at: float) -> list[MemberState]:
         """The awaited, if the attempt can go on without them and has waited long enough."""
         awaited = self.awaited()
@@ -157,8 +152,8 @@ class Delivery:
     arrivals: list[float]
     """When each listener so far had the result, in order."""
     waited_since: float | None = None
-    told: bool = False
-    """Whether the pending know that most have it."""
+    told_at: float | None = None
+    """When the pending were told that most have it."""
     holders: set[MemberState] = field(default_factory=set)
     """Those that have shown the result's digest."""
 
@@ -168,12 +163,23 @@ class Delivery:
         enough = max((len(self.arrivals) + len(self.pending) + 1) // 2, min(2, len(self.arrivals)))
         return self.arrivals[enough - 1] if 0 < enough <= len(self.arrivals) else None
 
+    def is_late_as_a_whole(self, group: int) -> bool:
+        """Then a volunteer is the cause, and not any one listener."""
+        seats = self.attempt.seats
+        lost_a_lane = any(
+            (lane := seats[each].reduces) and lane[0] == group for each in self.attempt.reroutes
+        )
+        late = sum(seats[member].group == group for member in self.pending)
+        return lost_a_lane or 2 * late > len(self.plan.members_of(group))
+
     def deadline(self) -> float:
         planned = self.attempt.started_at + self.plan.seconds
         if (half_at := self.half_at) is None:
             return planned + 3 * self.plan.seconds + PATIENCE
         usual = max(planned, half_at + 0.75 * self.plan.stagger) + self.plan.slack
-        if self.plan.has_many_groups and not self.told:
+        if self.told_at is not None:
+            usual = max(usual, self.told_at + self.plan.slack)
+        elif self.plan.has_many_groups:
             usual += self.plan.seconds / 2
         # One that misses the call falls behind again, and so delays every other round without ever counting.
         arriving = any(m in self.attempt.fetching and m.is_expected for m in self.pending)

@@ -110,16 +110,21 @@ def left_out(candidates: Sequence[Candidate], given: Conditions, min_peers: int)
 
     options: dict[int, tuple[float, float]] = {}
     unavoidable = max(fitted.reducer_seconds, *(own[index] for index in order[:least]))
-    trusted = [index for index in order if candidates[index].vouched_for]
-    if 0 < len(trusted) < least and len(trusted) >= min_peers:
-        alone = fit([candidates[index].link for index in trusted], given)
-        seconds = given.gathering + max(alone.reducer_seconds, *alone.own_seconds) + NEGLIGIBLE_SECONDS
-        options[len(trusted)] = sum(candidates[index].speed for index in trusted), seconds
     speed, period = 0.0, given.gathering + unavoidable + NEGLIGIBLE_SECONDS
+    slowest = with_strangers = 0.0
     for count, index in enumerate(order, 1):
         speed, period = speed + candidates[index].speed, max(period, given.gathering + own[index])
+        slowest = max(slowest, own[index], fitted.reducer_seconds * count / len(order))
         if count >= least:
             options[count] = speed, period
+            with_strangers = max(with_strangers, speed / (given.gathering + slowest + NEGLIGIBLE_SECONDS))
+    trusted = [candidate for candidate in candidates if candidate.vouched_for]
+    if min_peers <= len(trusted) < least:
+        alone = fit([candidate.link for candidate in trusted], given)
+        speed = sum(candidate.speed for candidate in trusted)
+        period = given.gathering + max([alone.reducer_seconds, *alone.own_seconds]) + NEGLIGIBLE_SECONDS
+        if (1 - TOLERANCE) * speed / period > with_strangers:
+            options[len(trusted)] = speed, period
     enough = (1 - TOLERANCE) * max(speed / period for speed, period in options.values())
     seated = max(count for count, (speed, period) in options.items() if speed / period >= enough)
 

@@ -131,7 +131,7 @@ class Prober:
     async def _measure(self, member: MemberState, turn: int) -> None:
         doubted, members = member.doubted.is_set(), len(self._table.members)
         probed, shared = await self._probe(member)
-        if members > CROWD and not doubted:
+        if members > CROWD and not doubted and not member.left_out:
             probed = Bandwidth(*(0.0 if busy else rate for rate, busy in zip(probed, shared, strict=True)))
         # One poor measurement may have been the machine's fault, a lost packet's, or a busy line's.
         second_try = turn == 2 and not doubted
@@ -140,11 +140,12 @@ class Prober:
         )
         if doubted:
             earlier = Bandwidth(*map(min, earlier, (CONTENDED * rate for rate in probed)))
+        doubts = [busy and not rate for rate, busy in zip(member.probed, shared, strict=True)]
         member.probed = Bandwidth(*map(max, probed, earlier))
         fair_share = self._reducer_rate.estimate(0.0) / members
         factors = (
-            1 if not busy or turn > 1 else CONTENDED if 2 * rate >= fair_share else SELF_CONTENDED
-            for rate, busy in zip(member.probed, shared, strict=True)
+            1 if not doubt else CONTENDED if 2 * rate >= fair_share else SELF_CONTENDED
+            for rate, doubt in zip(member.probed, doubts, strict=True)
         )
         member.bandwidth = Bandwidth(*map(operator.mul, member.probed, factors))
 
@@ -189,7 +190,8 @@ class Prober:
 
     def _is_donating(self) -> bool:
         return any(
-            m.progress and m.told_head not in ("nothing", m.head) for m in self._table.members.values()
+            m.progress and m.told_head not in ("nothing", m.head) and self._table.is_fed(m, now())
+            for m in self._table.members.values()
         )
 
     @asynccontextmanager

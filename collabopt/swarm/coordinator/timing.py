@@ -156,22 +156,21 @@ class RoundTimer:
             delivery.attempt.done_at[member] = now()
         if not delivery.pending:
             self._end_delivery()
-        elif len(delivery.arrivals) >= 3 * len(delivery.pending):
+        elif len(delivery.arrivals) >= 2 * len(delivery.pending):
             self._tell_the_late(delivery)
 
     @staticmethod
     def _tell_the_late(delivery: Delivery) -> None:
-        if delivery.plan.has_many_groups and not delivery.told:
-            delivery.told, news = True, Delivered(attempt=delivery.attempt.number)
+        if delivery.plan.has_many_groups and delivery.told_at is None:
+            delivery.told_at, news = now(), Delivered(attempt=delivery.attempt.number)
             for other in delivery.pending:
                 other.link.send(news)
 
     def _note_late(self, delivery: Delivery, member: MemberState, since: float) -> None:
         """If volunteers served it, they may be the cause, so the trusted reducer will see for itself."""
-        attempt = delivery.attempt
-        if not (group := attempt.seats[member].group):
+        if not (group := delivery.attempt.seats[member].group):
             self._table.charge(member, now() - since, now())
-        elif now() - since > delivery.plan.slack / 2 and not attempt.lost_a_lane(group):
+        elif now() - since > delivery.plan.slack / 2 and not delivery.is_late_as_a_whole(group):
             member.send_direct()
 
     @staticmethod
@@ -190,7 +189,8 @@ class RoundTimer:
 
     def awaited(self) -> list[MemberState]:
         if (delivery := self._delivery) is not None and now() > delivery.deadline():
-            self._tell_the_late(delivery)
+            self._tell_the_late(delivery)  # which gives them time to leave their volunteers
+        if delivery is not None and now() > delivery.deadline():
             if delivery.waited_since is not None and delivery.half_at is not None:
                 since = max(delivery.waited_since, delivery.arrivals[-1])
                 for member in delivery.pending:
@@ -227,7 +227,9 @@ class RoundTimer:
         for peer, alone in (last_up, held_alone), last_down:
             if alone > plan.seconds / 4 and (member := self._table.members.get(peer)):
                 member.believe_probe()
-        if (laggard := self._table.members.get(last_up)) is not None and plan is attempt.plan:
+        # Under a plan in groups, a laggard could have another cut off to hide behind.
+        whole = plan is attempt.plan or (plan.lanes and (seat := plan.seat_of(last_up)) and not seat.missed)
+        if (laggard := self._table.members.get(last_up)) is not None and whole:
             late = min(held_alone, self.began - attempt.started_at - plan.seconds)
             self._table.charge(laggard, late, now())
             if late > max(plan.seconds, SLACK_SECONDS) / 2:

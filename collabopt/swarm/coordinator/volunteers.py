@@ -278,14 +278,14 @@ class Volunteers:
 
 
 def _held_by_volunteers(attempt: Attempt, plan: Plan) -> dict[MemberState, float]:
-    """How long each contributor has kept its group waiting, by the word of over half of its volunteers."""
+    """How long each contributor has kept its group waiting, by the word of most of its volunteers."""
     reports: dict[MemberState, list[float]] = {}
     for volunteer, held in attempt.held_in_lanes.items():
         reduces = attempt.seats[volunteer].reduces
         for peer, seconds in held.items():
             if reduces and (member := attempt.seated(peer)) and attempt.seats[member].group == reduces[0]:
                 reports.setdefault(member, []).append(seconds)
-    half = plan.lanes // 2
+    half = max(plan.lanes // 2, 1)
     return {member: sorted(each, reverse=True)[half] for member, each in reports.items() if len(each) > half}
 
 

@@ -4,7 +4,7 @@ It is not believed: whoever asks has each chunk's digest from a trusted peer.
 """
 
 import asyncio
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable
 from contextlib import closing, suppress
 from itertools import chain, islice
@@ -24,7 +24,7 @@ from collabopt.swarm.timeouts import PATIENCE, TICK
 
 MAX_KEPT_BYTES = 512 << 20
 """Of one snapshot. Beyond that the oldest chunks go, and are fetched again if they are wanted."""
-MAX_GUESTS = 64
+MAX_GUESTS, STREAMS_A_GUEST = 64, 3
 LINGER_SECONDS = 1.5 * PATIENCE
 """It holds a donor's snapshot so long after the last chunk that was wanted, for the next newcomer."""
 
@@ -112,12 +112,13 @@ class Carrier:
         self._pins = RateLimit(*REPEATS)
         self._pins_by_guest = RateLimit(2, PATIENCE)
         """Or one guest's false heads would use up all that the donor allows us."""
-        self._guests = 0
+        self._guests: Counter[str] = Counter()
 
     async def serve(self, link: Link, request: Carry | Fetch) -> None:
-        if self._guests >= MAX_GUESTS or (history := self._history()) is None:
+        full = self._guests.total() >= MAX_GUESTS or self._guests[link.remote] >= STREAMS_A_GUEST
+        if full or (history := self._history()) is None:
             return
-        self._guests += 1
+        self._guests[link.remote] += 1
         try:
             await self._repeats.check(link, request, history.head.epoch)
             await (
@@ -126,7 +127,7 @@ class Carrier:
                 else self._send_results(link, request)
             )
         finally:
-            self._guests -= 1
+            self._guests -= Counter([link.remote])
 
     def _copy_for(self, guest: str, request: Carry) -> _Copy | None:
         self._copies = {head: copy for head, copy in self._copies.items() if not copy.closed}

@@ -43,14 +43,15 @@ class TransferThrottle:
             self._last_duration, self._began, self._ended = now() - self._began, None, now()
             self._changed.notify()
 
-    def for_download(self) -> Callable[[], Awaitable[None]]:
-        """What a download that starts now awaits before each chunk. It never delays the round under way."""
+    def for_download(self, at_most: float | None) -> Callable[[], Awaitable[None]]:
+        """What a download that starts now awaits before each chunk. A round goes first, for `at_most`."""
         found_running = self._rounds
 
         async def give_way() -> None:
             current = self._rounds
             if self._began is not None and (self._roomy or current == found_running):
-                await self._changed.until(lambda: self._began is None or self._rounds != current)
+                left = at_most and max(self._began + at_most - now(), 0.0)
+                await self._changed.until(lambda: self._began is None or self._rounds != current, left)
 
         return give_way
 
@@ -64,10 +65,6 @@ REPEATS = 6, 120.0
 """How often an untrusted peer gets the same again: so many times at once, then once in so many seconds."""
 
 GiveWay = Callable[[], Awaitable[None]]
-
-
-async def _at_once() -> None:
-    pass
 
 
 class Repeats:
@@ -110,7 +107,7 @@ class Donor:
         replica: Replica,
         connections: Connections,
         history: Callable[[], History | None],
-        for_download: Callable[[], GiveWay],
+        for_download: Callable[[float | None], GiveWay],
     ) -> None:
         self._replica = replica
         self._connections = connections
@@ -121,7 +118,7 @@ class Donor:
         self._repeats, self._bare_repeats = Repeats(), Repeats()
 
     async def serve(self, link: Link, request: Pin | Want | Fetch) -> None:
-        give_way, lease, wants_left = self._for_download(), None, 0
+        give_way, lease, wants_left = self._for_download(None), None, 0
         carried = self._connections.env.duty != "none"
         patience = DONOR_PATIENCE if carried else 2 * PATIENCE
         try:
@@ -134,9 +131,9 @@ class Donor:
                         await self._send_log(link, history, request)
                     case Pin(head=head) if lease is None:
                         await self._repeats.check(link, request, history.head.epoch)
-                        # A carrier's guests cannot tell our waiting from its dripping.
+                        # A carrier's guests cannot tell a long wait for us from its dripping.
                         if head is not None and carried:
-                            give_way = _at_once
+                            give_way = self._for_download(PATIENCE / 2)
                         await give_way()
                         if (lease := self._share(link, head) if head else await self._pin(link)) is None:
                             return
