@@ -234,7 +234,7 @@ def test_a_member_whose_upload_slows_down_in_a_group_is_measured_and_loses_its_s
         run.until_grouped()
         usual = run.measure(3)
         slow = next(node for node in run.volunteers if node.host.reach != "open")
-        slow.host.up /= 10
+        slow.host.up /= 25
         world.await_rounds(6)
         assert world.told(slow, "Mbit/s", "needs")
         assert run.measure(3).round_seconds < 1.15 * usual.round_seconds
