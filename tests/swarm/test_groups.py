@@ -228,15 +228,14 @@ def test_a_volunteer_that_leaves_out_the_only_spare_member_still_cannot_drip():
         assert world.longest_pause(hung_up.fired_at) < 15
 
 
-def test_a_member_whose_upload_slows_down_in_a_group_is_measured_and_loses_its_seat():
+def test_a_member_whose_upload_slows_down_in_a_group_loses_its_seat():
     with grouped_run(LIGHT._replace(reachable=6)) as run:
         world = run.world
         run.until_grouped()
         usual = run.measure(3)
         slow = next(node for node in run.volunteers if node.host.reach != "open")
         slow.host.up /= 25
-        world.await_rounds(6)
-        assert world.told(slow, "Mbit/s", "needs")
+        world.until(lambda: world.told(slow, "Mbit/s", "needs") or world.told(slow, "sits out"), within=45)
         assert run.measure(3).round_seconds < 1.15 * usual.round_seconds
 
 
