@@ -122,7 +122,7 @@ class Mischief:
             message = parse_message(parts[1])
             fields = [name for name in type(message).model_fields if name != "type"]
             if isinstance(message, Ready) and not self._robust:
-                fields.remove("samples")
+                fields = [name for name in fields if name not in ("samples", "sample_weight")]
             if fields:
                 field = fields[int(choice * len(fields))]
                 if not (constant and lie):

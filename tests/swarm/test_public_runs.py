@@ -133,7 +133,8 @@ def test_a_listener_that_claims_the_result_at_once_does_not_set_the_reducers_rat
     seats = [Seat(contact=Contact(id=name), samples=1, share=0, listens=True) for name in "abcde"]
     plan = Plan.model_construct(seats=(reducer, *seats), codec="none")
     served = dict.fromkeys("abcde", 10.0) | {"a": 0.2}
-    assert reducer_rate(plan, Conditions(SIZES, 0.0, 1.0), served) == pytest.approx(5 * 16e3 / 10)
+    assert reducer_rate(plan, Conditions(SIZES, 0.0, 1.0), served, 10) == pytest.approx(5 * 16e3 / 10)
+    assert reducer_rate(plan, Conditions(SIZES, 0.0, 1.0), {"a": 0.2}, 10) == pytest.approx(3 * 16e3 / 10)
 
 
 def test_nobody_is_blamed_for_the_organisers_link():
@@ -383,6 +384,13 @@ def test_one_that_reconnects_in_a_loop_sets_off_few_rosters():
 
 
 # Storms
+
+
+@pytest.mark.parametrize(
+    "seed", [2568, 2371], ids=["it drips once the spare contributor has gone", "it is the last contributor"]
+)
+def test_no_round_waits_a_minute_for_an_odd_peer_that_its_quorum_needs(seed):
+    assert simulate_public(seed).world.longest_pause(0) < 35
 
 
 @pytest.mark.parametrize("setting", [0, 1, 3, 12])

@@ -5,6 +5,7 @@ from math import inf
 from typing import Literal
 
 from collabopt._util.backoff import backoff
+from collabopt.swarm.timeouts import LONGEST_SILENCE
 
 Offence = Literal["bad_input", "outlier", "delay", "unreliable", "lie"]
 
@@ -53,7 +54,8 @@ class PenaltyTracker:
     def charge(self, name: str, at: float, wasted: float) -> float:
         """The run has waited so long for this peer alone. Returns the seconds that it now sits out."""
         record, (fewest, most) = self._record("delay", name), PENALTIES["delay"]
-        if wasted >= DELAY_SHARE * fewest / 2 and at >= record.free_at:
+        longest = 2 * self.round_seconds + LONGEST_SILENCE if self.round_seconds else inf
+        if DELAY_SHARE * fewest / 2 <= wasted <= longest and at >= record.free_at:
             record.free_at = at + max(MISHAP_SECONDS, MISHAP_FACTOR * wasted)
             return 0.0
         record.paid_at = min(max(record.paid_at, at) + wasted / DELAY_SHARE, at + most)

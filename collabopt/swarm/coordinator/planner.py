@@ -113,13 +113,13 @@ def plan(
     ), slowest
 
 
-def reducer_rate(plan: Plan, given: Conditions, served: Mapping[str, float]) -> float:
+def reducer_rate(plan: Plan, given: Conditions, served: Mapping[str, float], elapsed: float) -> float:
     """What each reducer has moved in its busier direction. `served` has the seconds of each listener."""
     remote = [seat.contact.id for seat in plan.seats if seat.listens and seat.share < SHARE_PARTS]
     times = sorted(max(served[peer], 1e-3) for peer in remote if peer in served)
     fewest = len(remote) // 2 + 1  # or one that claims to have it at once would set the rate
     rates = (count / seconds for count, seconds in enumerate(times, 1) if count >= fewest)
-    listeners_a_second = max(rates, default=0.0)
+    listeners_a_second = max(rates, default=min(fewest, len(remote)) / max(elapsed, 1e-3))
     return listeners_a_second * max(given.sizes[plan.codec]) / sum(seat.share > 0 for seat in plan.seats)
 
 

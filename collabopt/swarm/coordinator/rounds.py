@@ -5,6 +5,7 @@ Handlers only record and send. Whoever owns this calls `advance` after any event
 
 from collections.abc import Collection
 from functools import cache, partial
+from statistics import median_high
 
 from collabopt._util.backoff import backoff
 from collabopt.protocol.messages import (
@@ -26,8 +27,9 @@ from collabopt.protocol.records import SMALL_RUN, Head, Plan
 from collabopt.protocol.spec import RunSpec
 from collabopt.swarm.coordinator import planner
 from collabopt.swarm.coordinator.attempt import Attempt
+from collabopt.swarm.coordinator.groups import ALIKE
 from collabopt.swarm.coordinator.journal import pooled
-from collabopt.swarm.coordinator.members import MemberState, MemberTable, can_vouch
+from collabopt.swarm.coordinator.members import UNMEASURED, MemberState, MemberTable, can_vouch
 from collabopt.swarm.coordinator.robust import RobustPolicy, cap, weight_of
 from collabopt.swarm.coordinator.seating import Seating
 from collabopt.swarm.coordinator.timing import RoundTimer
@@ -35,7 +37,8 @@ from collabopt.swarm.coordinator.volunteers import Volunteers
 from collabopt.swarm.environment import now
 from collabopt.swarm.phases import ROUND, RoundPhase, transition
 from collabopt.swarm.rpc.link import short
-from collabopt.swarm.timeouts import PATIENCE
+from collabopt.swarm.rpc.probe import Bandwidth
+from collabopt.swarm.timeouts import SILENCE
 
 MAX_GRACE = 600.0
 CAPPED_SHARE = 0.75
@@ -257,12 +260,16 @@ class Rounds:
                 since = max(attempt.ready_at.values(), default=attempt.called_at)
                 table.charge(member, max(now() - since, SPOILT_SECONDS), now())
             self._go_on_without(attempt, member, "it did not answer in time")
-        # Reducers wait for a contributor that min_peers needs, and cannot know when others have come.
-        overrun = attempt.plan and now() > attempt.started_at + 3 * attempt.plan.seconds + PATIENCE / 4
-        if overrun and attempt.plan and len(attempt.offers()) <= attempt.plan.quorum:
-            spare = (m for m in table.eligible(attempt.parent, now()) if m.due and m not in attempt.ready)
-            if not all(member.trusted for member in attempt.offers()) and any(spare):
-                self.abort("it is overdue, and further peers are ready")
+        if (plan := attempt.plan) and now() > attempt.started_at + 2 * (plan.seconds + plan.slack) + SILENCE:
+            self._retry_if_overdue(attempt, plan)
+
+    def _retry_if_overdue(self, attempt: Attempt, plan: Plan) -> None:
+        """Reducers wait for a contributor that the quorum needs, which a new attempt may not."""
+        left = [member for member in attempt.offers() if member in attempt.members]
+        if len(left) <= plan.quorum and not all(member.trusted for member in left):
+            spare = [m for m in self._table.eligible(attempt.parent, now()) if m.due and m not in left]
+            if len(left) + len(spare) > self._table.min_peers():
+                self.abort("it is overdue, and a new attempt need not wait for the same peers")
 
     def _silent_in_a_crowd(self, attempt: Attempt) -> list[MemberState]:
         """Among hundreds, one has always just lost its line, and each round would wait out the slack."""
@@ -394,12 +401,16 @@ class Rounds:
         sample_weights = {member: attempt.ready[member].sample_weight for member in granted}
         if attempt.layout.robust:
             sample_weights = self._robust.sample_weights(granted, sample_weights, now())
+        measured = [member.probed for member in granted if all(member.probed)]
+        usual = Bandwidth(*map(median_high, zip(*measured or [UNMEASURED], strict=True)))
+        if attempt.layout.adapts:
+            usual = UNMEASURED  # a slow link gets a coarser codec, and no more time
         return {
             m: planner.Party(
                 m.open_contact or m.join.contact,
                 m.trusted,
                 speed,
-                m.probed if m in granted else m.bandwidth,
+                _allowed_link(m, usual) if m in granted else m.bandwidth,
                 granted.get(m, 0),
                 m in listeners,
                 m in reducers,
@@ -510,6 +521,13 @@ class Rounds:
             self._table.bench(member, now())
         if any(cut.late for cut in cuts):
             member.doubt(now())
+
+
+def _allowed_link(member: MemberState, usual: Bandwidth) -> Bandwidth:
+    """One that has a seat because its poor probe is doubted gets no time on that probe's account."""
+    if member.trusted:
+        return member.probed
+    return Bandwidth(*map(max, member.probed, map(min, member.bandwidth, (rate / ALIKE for rate in usual))))
 
 
 def _can_upload_first(attempt: Attempt, parties: dict[MemberState, planner.Party]) -> bool:

@@ -245,7 +245,9 @@ class RoundTimer:
         served = {m.id: max(at, self.began) - attempt.started_at for m, at in arrivals.items()}
         if plan.lanes:
             self._volunteers.note_exchange(attempt, plan, seconds, held_alone)
-        elif not plan.upload_first and (rate := planner.reducer_rate(plan, given, served)):
+        elif not plan.upload_first and (
+            rate := planner.reducer_rate(plan, given, served, now() - attempt.started_at)
+        ):
             self._seating.reducer_rate.record(
                 rate,
                 slow_link=attempt.slowest_link > 0.6 * seconds,

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Awaitable, Callable
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
+from math import inf
 
 from collabopt._util.rate_limit import RateLimit
 from collabopt._util.tasks import Signal
@@ -43,14 +44,16 @@ class TransferThrottle:
             self._last_duration, self._began, self._ended = now() - self._began, None, now()
             self._changed.notify()
 
-    def for_download(self, at_most: float | None) -> Callable[[], Awaitable[None]]:
+    def for_download(self, at_most: float) -> Callable[[], Awaitable[None]]:
         """What a download that starts now awaits before each chunk. A round goes first, for `at_most`."""
         found_running = self._rounds
 
         async def give_way() -> None:
             current = self._rounds
             if self._began is not None and (self._roomy or current == found_running):
-                left = at_most and max(self._began + at_most - now(), 0.0)
+                # A round that is stuck may be waiting for this very newcomer to take a contributor's place.
+                overdue = 2 * self._last_duration + SILENCE if self._last_duration else PATIENCE
+                left = max(self._began + min(at_most, overdue) - now(), 0.0)
                 await self._changed.until(lambda: self._began is None or self._rounds != current, left)
 
         return give_way
@@ -107,7 +110,7 @@ class Donor:
         replica: Replica,
         connections: Connections,
         history: Callable[[], History | None],
-        for_download: Callable[[float | None], GiveWay],
+        for_download: Callable[[float], GiveWay],
     ) -> None:
         self._replica = replica
         self._connections = connections
@@ -118,7 +121,7 @@ class Donor:
         self._repeats, self._bare_repeats = Repeats(), Repeats()
 
     async def serve(self, link: Link, request: Pin | Want | Fetch) -> None:
-        give_way, lease, wants_left = self._for_download(None), None, 0
+        give_way, lease, wants_left = self._for_download(inf), None, 0
         carried = self._connections.env.duty != "none"
         patience = DONOR_PATIENCE if carried else 2 * PATIENCE
         try:
