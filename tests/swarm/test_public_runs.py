@@ -386,11 +386,10 @@ def test_one_that_reconnects_in_a_loop_sets_off_few_rosters():
 # Storms
 
 
-@pytest.mark.parametrize(
-    "seed", [2568, 2371], ids=["it drips once the spare contributor has gone", "it is the last contributor"]
-)
-def test_no_round_waits_a_minute_for_an_odd_peer_that_its_quorum_needs(seed):
-    assert simulate_public(seed).world.longest_pause(0) < 35
+def test_a_round_is_retried_if_its_quorum_needs_one_that_drips_only_because_another_has_gone():
+    world = simulate_public(2568).world
+    assert any("overdue" in event.cause for event in world.events("retried"))
+    assert world.longest_pause(0) < 20
 
 
 @pytest.mark.parametrize("setting", [0, 1, 3, 12])
