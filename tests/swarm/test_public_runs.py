@@ -128,6 +128,12 @@ def test_one_that_is_left_out_costs_no_other_its_seat_beside_a_trusted_trainer()
     assert left_out([trusted, honest, slow], given, 1).keys() == {2}
 
 
+def test_a_trusted_trainer_does_not_go_on_alone_because_the_others_have_yet_to_give_much():
+    trusted = Candidate(Bandwidth(1e6, 1e6), 16.0, True, False, vouched_for=True, claimed=3.0)
+    others = [Candidate(Bandwidth(2e3, 2e3), 1.0, False, True, claimed=3.0)] * 2
+    assert len(left_out([trusted, *others], Conditions({"none": SIZES["none"]}, 1e6, 10.0), 1)) < 2
+
+
 def test_a_listener_that_claims_the_result_at_once_does_not_set_the_reducers_rate():
     reducer = Seat(contact=Contact(id="owner"), samples=0, share=SHARE_PARTS, listens=True, trusted=True)
     seats = [Seat(contact=Contact(id=name), samples=1, share=0, listens=True) for name in "abcde"]

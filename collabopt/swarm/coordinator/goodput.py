@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Mapping, Sequence
 from math import inf
+from statistics import fmean
 from typing import NamedTuple
 
 from collabopt.protocol.records import ChosenCodec
@@ -92,6 +93,25 @@ class Candidate(NamedTuple):
     behind: bool
     """It has yet to catch up, which it does while the rounds go on without it."""
     vouched_for: bool = False
+    claimed: float = 0.0
+    """Samples a second by its own word, or 0."""
+
+
+def _claimed_goodputs(
+    ranked: Sequence[tuple[Candidate, float]], reducer_seconds: float, gathering: float
+) -> list[float]:
+    """With the first one, the first two and so on, in trusted peers' speeds.
+
+    Strangers are taken at their word up to that speed. Left out, they could not prove their worth.
+    """
+    trusted = fmean([candidate.claimed for candidate, _ in ranked if candidate.vouched_for] or [0.0])
+    goodputs, speed, slowest = [], 0.0, 0.0
+    for count, (candidate, seconds) in enumerate(ranked, 1):
+        slower = not candidate.vouched_for and 0 < candidate.claimed < trusted
+        speed += candidate.claimed / trusted if slower else 1.0
+        slowest = max(slowest, seconds, reducer_seconds * count / len(ranked))
+        goodputs.append(speed / (gathering + slowest + NEGLIGIBLE_SECONDS))
+    return goodputs
 
 
 def left_out(candidates: Sequence[Candidate], given: Conditions, min_peers: int) -> dict[int, Bandwidth]:
@@ -111,20 +131,18 @@ def left_out(candidates: Sequence[Candidate], given: Conditions, min_peers: int)
     options: dict[int, tuple[float, float]] = {}
     unavoidable = max(fitted.reducer_seconds, *(own[index] for index in order[:least]))
     speed, period = 0.0, given.gathering + unavoidable + NEGLIGIBLE_SECONDS
-    slowest = with_strangers = 0.0
     for count, index in enumerate(order, 1):
         speed, period = speed + candidates[index].speed, max(period, given.gathering + own[index])
-        slowest = max(slowest, own[index], fitted.reducer_seconds * count / len(order))
         if count >= least:
             options[count] = speed, period
-            with_strangers = max(with_strangers, speed / (given.gathering + slowest + NEGLIGIBLE_SECONDS))
     trusted = [candidate for candidate in candidates if candidate.vouched_for]
-    if min_peers <= len(trusted) < least:
+    if min_peers <= len(trusted) < least and given.gathering:
         alone = fit([candidate.link for candidate in trusted], given)
-        speed = sum(candidate.speed for candidate in trusted)
         period = given.gathering + max([alone.reducer_seconds, *alone.own_seconds]) + NEGLIGIBLE_SECONDS
-        if (1 - TOLERANCE) * speed / period > with_strangers:
-            options[len(trusted)] = speed, period
+        ranked = [(candidates[index], own[index]) for index in order]
+        best = max(_claimed_goodputs(ranked, fitted.reducer_seconds, given.gathering)[least - 1 :])
+        if (1 - TOLERANCE) * len(trusted) / period > best:
+            options[len(trusted)] = sum(candidate.speed for candidate in trusted), period
     enough = (1 - TOLERANCE) * max(speed / period for speed, period in options.values())
     seated = max(count for count, (speed, period) in options.items() if speed / period >= enough)
 

@@ -193,6 +193,7 @@ class Seating:
                 required=member.is_vouched_for or member.id == self._connections.me,
                 behind=not self._table.is_near(member, head),
                 vouched_for=member.is_vouched_for,
+                claimed=member.speed,
             )
             for member in members
         ]
