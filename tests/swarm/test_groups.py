@@ -239,6 +239,24 @@ def test_a_member_whose_upload_slows_down_in_a_group_loses_its_seat():
         assert run.measure(3).round_seconds < 1.15 * usual.round_seconds
 
 
+def test_a_direct_member_that_holds_up_every_lane_is_cut_off_soon_after_the_planned_time():
+    with grouped_run(LIGHT._replace(reachable=6)) as run:
+        world = run.world
+        run.until_grouped()
+        plain = next(node for node in run.volunteers if node.host.reach != "open")
+
+        def was_direct_and_cut(commit):
+            seat = commit.plan.seat_of(plain.name)
+            return commit.plan.lanes and seat and not seat.group and seat.missed
+
+        [state] = [m for m in run.organiser.member._coordinator._table.members.values() if m.id == plain.name]
+        state.direct_rounds = 4
+        world.instead_of(plain, "resume", lambda *_: None, times=float("inf"))
+        world.until(lambda: was_direct_and_cut(world.commits[-1]))
+        plan, began = world.commits[-1].plan, world.sent("start")[-1].at
+        assert world.commits[-1].at - began < 2 * plan.seconds + 3 * plan.slack
+
+
 def test_a_ban_outlasts_the_coordinator():
     with Liars() as liars, grouped_run(LIGHT) as run:
         world = run.world

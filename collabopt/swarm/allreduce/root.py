@@ -257,7 +257,7 @@ class Root:
                 if lane.waiting_since is not None and not source.has(lane.position)
             ]
             queued = crossing * sum(source.inputs_awaited(lane.position) for lane, source, _ in waiting)
-            self._note_held(waiting, step)
+            held_alone = self._note_held(waiting, step)
             for lane, source, waited in waiting:
                 waited -= queued if source.inputs_awaited(lane.position) else 0.0
                 if waited > LEEWAY * max(plan.seconds / len(lane.share), quickest):
@@ -265,18 +265,20 @@ class Root:
                 # Whatever the other lanes show, since they may all be held up.
                 stuck = waited > 3 * plan.seconds + 4 * plan.slack
                 stuck |= source.volunteer is not None and elapsed > 6 * plan.seconds + PATIENCE
-                if stuck or (source.held > 2 * plan.slack and elapsed > plan.seconds + 2 * plan.slack):
+                late = max(source.held, held_alone) > 2 * plan.slack
+                if stuck or (late and elapsed > plan.seconds + 2 * plan.slack):
                     self._stop_waiting(lane, source)
 
-    def _note_held(self, waiting: Sequence[tuple[_Lane, LaneSource, float]], seconds: float) -> None:
-        """If all that keeps the lanes waiting is one member that sends to us."""
-        if not any(source.volunteer for _, source, _ in waiting):
-            lacking = {
-                s.contact.id for lane, source, _ in waiting for s in source.members.lacking(lane.position)
-            }
-            if len(lacking) == 1:
-                held, peer = self.findings.held, lacking.pop()
-                held[peer] = held.get(peer, 0.0) + seconds
+    def _note_held(self, waiting: Sequence[tuple[_Lane, LaneSource, float]], seconds: float) -> float:
+        """If all that keeps the lanes waiting is one member that sends to us, returns for how long it has."""
+        if any(source.volunteer for _, source, _ in waiting):
+            return 0.0
+        lacking = {s.contact.id for lane, source, _ in waiting for s in source.members.lacking(lane.position)}
+        if len(lacking) != 1:
+            return 0.0
+        held, peer = self.findings.held, lacking.pop()
+        held[peer] = held.get(peer, 0.0) + seconds
+        return held[peer]
 
     def _stop_waiting(self, lane: _Lane, source: LaneSource) -> None:
         if source.volunteer is not None:
