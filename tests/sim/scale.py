@@ -36,10 +36,12 @@ class Scale(NamedTuple):
     """Those that `measure_large` takes."""
     shrunk: int = 1
     """How many times smaller than life its sizes and rates are. The protocol's own shrink with them."""
+    values: int | None = None
+    """In a gradient, if its last chunk is not full."""
 
     @property
     def gradient_bytes(self):
-        return 4 * self.chunks * self.chunk_values
+        return 4 * (self.values or self.chunks * self.chunk_values)
 
 
 class Run:
@@ -130,13 +132,13 @@ def _heavy():
     return scale, 2 * limit
 
 
-LARGE_RUNS = {
-    "thousand": (
-        Scale(1000, 200, 5, 8 * BLOCK_ALIGNMENT, (20 * MBIT,) * 2, (20 * MBIT, 100 * MBIT), 5.0, 1800, 300),
-        30.0,
-    ),
-    "heavy": _heavy(),
-}
+def _thousand():
+    links = {"organiser": (20 * MBIT, 20 * MBIT), "link": (20 * MBIT, 100 * MBIT)}
+    size = {"chunks": 5, "chunk_values": 8 * BLOCK_ALIGNMENT, "values": 150_000}
+    return Scale(1000, 200, batch_seconds=5.0, stay_seconds=1800, spare_rows=300, **links, **size), 30.0
+
+
+LARGE_RUNS = {"thousand": _thousand(), "heavy": _heavy()}
 """Each with the most seconds that a round may take."""
 
 
