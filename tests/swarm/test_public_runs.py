@@ -102,6 +102,22 @@ def test_connecting_anew_earns_no_further_probe():
         assert world.sent("probe", to=restless) and not world.sent("probe", to=restless, since=since)
 
 
+@pytest.mark.parametrize(("returns", "sits_out"), [(3, False), (inf, True)])
+def test_one_that_keeps_leaving_while_it_fetches_pays_for_the_organisers_link(returns, sits_out):
+    with public_world(2, values=6000) as world:
+        organiser, _ = world.open_run(2, up=20e3, down=80e3, organiser={"up": 20e3, "down": 40e3})
+        restless = world.add_volunteer(odd=True, up=20e3, down=80e3)
+
+        def hang_up_soon(_):
+            world.timeline.call_later(0.8, world.cut, restless, organiser)
+
+        cuts = world.after(restless, "pin", hang_up_soon, times=returns)
+        world.run(90)
+        assert cuts.fired >= 3
+        assert bool(world.told(restless, "sits out")) == sits_out
+        assert bool(world.counted(restless, 0)) != sits_out
+
+
 SIZES = {"none": Size(16e3, 16e3), "int8": Size(4e3, 4e3)}
 
 

@@ -338,8 +338,14 @@ class MemberTable:
             _, member.probed, member.bandwidth, member.idle_rounds, member.holds_paid_at = past
 
     def remove(self, member: MemberState, at: float) -> None:
+        """A stay in which it has only fetched counts as a missed round, or each return would be free."""
+        share_of_round = self.penalties.round_seconds / len(self.members)
         del self.members[member.id]
         if not member.trusted:
+            if member.trains and not member.counted and member.told_head != "nothing":
+                member.idle_rounds += 1
+                if member.idle_rounds > FREE_ROUNDS and self.is_fed(member, at):
+                    self.charge(member, min(share_of_round, at - member.joined_at), at)
             self._departed[member.account] = _Departed(
                 at, member.probed, member.bandwidth, member.idle_rounds, member.holds_paid_at
             )
