@@ -14,7 +14,7 @@ from collabopt.swarm.allreduce.chunks import size_of
 from collabopt.swarm.coordinator import cohorts, goodput
 from collabopt.swarm.coordinator.members import UNMEASURED, MemberState, MemberTable
 from collabopt.swarm.coordinator.probing import Prober
-from collabopt.swarm.coordinator.robust import CAP_MULTIPLE, weight_of
+from collabopt.swarm.coordinator.robust import weight_of
 from collabopt.swarm.environment import now
 from collabopt.swarm.rpc.connections import Connections
 from collabopt.swarm.rpc.probe import (
@@ -180,9 +180,9 @@ class Seating:
         usual_count = median_low([member.counted for member in members if member.counted] or [1.0])
 
         def worth(member: MemberState) -> float:
-            """Beside a typical member: by what it has given, and until then by its word."""
+            """Beside a typical member: by what it has given, or else by its word. A lie buys no seat."""
             if member.counted:
-                most = inf if member.trusted else max(CAP_MULTIPLE, weight_of(member))
+                most = inf if member.trusted else weight_of(member)
                 return min(member.counted / usual_count, most)
             return min(member.speed / usual_speed, inf if member.trusted else 1.0) or 1.0
 
