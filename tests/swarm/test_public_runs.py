@@ -6,6 +6,7 @@ Where a case has fewer peers or bytes than it had in the field, its rates are lo
 import weakref
 from collections import Counter
 from contextlib import closing, suppress
+from itertools import cycle
 from math import inf
 
 import numpy
@@ -15,7 +16,7 @@ import torch
 from collabopt.optim.state import checkpoint
 from collabopt.protocol.contact import Contact
 from collabopt.protocol.framing import MAX_MESSAGE_BYTES, parse_message
-from collabopt.protocol.messages import Pin
+from collabopt.protocol.messages import Failed, Pin
 from collabopt.protocol.records import Plan, Seat
 from collabopt.swarm.coordinator.goodput import Candidate, Conditions, Size, fit, left_out
 from collabopt.swarm.coordinator.planner import SHARE_PARTS, reducer_rate
@@ -301,6 +302,27 @@ def test_one_that_claims_samples_and_answers_twice_with_none_has_no_effect_and_i
         assert answers.fired
         assert span.samples_per_second > 0.9 * usual.samples_per_second
         assert world.told(organiser, short(liar.name))
+
+
+def test_one_that_spoils_attempts_gets_no_round_to_itself_and_frames_nobody():
+    with public_world(5, values=12_000, aggregator="mean", chunk=4096) as world:
+        links = {"up": 32e3, "down": 32e3}
+        _, honest = world.open_run(5, organiser={"up": 40e3, "down": 40e3}, batch_seconds=0.3, **links)
+        spoiler = world.add_volunteer(odd=True, **links)
+        world.await_rounds(5)
+        spoils, since = cycle([True, False]), world.now
+
+        def on_ready(stream, parts):
+            stream.transmit(parts)
+            failed = Failed(attempt=parse_message(parts[1]).attempt, culprit=None, bad_input=False, cause="")
+            if next(spoils):
+                world.timeline.call_later(3, stream.transmit, framed(failed))
+
+        world.instead_of(spoiler, "ready", on_ready, times=inf)
+        world.run(120)
+        assert len(world.events("retried")) >= 2
+        assert all(commit.samples.keys() >= {node.name for node in honest} for commit in world.history(since))
+        assert world.told(spoiler, "sits out") and not any(world.told(node, "sits out") for node in honest)
 
 
 def test_a_liar_that_is_first_at_the_head_after_the_organisers_restart_cannot_ruin_the_weights():
