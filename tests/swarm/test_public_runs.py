@@ -436,6 +436,19 @@ def test_a_round_is_retried_if_its_quorum_needs_one_that_drips_only_because_anot
     assert world.longest_pause(0) < 20
 
 
+def test_no_plan_waits_for_one_whose_probe_has_failed_since_the_call():
+    world = simulate_public(2924).world
+    assert any(
+        event.peer.endswith("odd") and "link needs" in event.cause for event in world.events("excluded")
+    )
+    assert max(commit.plan.seconds for commit in world.history()) < 3
+
+
+def test_a_probe_that_makes_a_volunteer_late_does_not_earn_it_another():
+    world = simulate_public(3362).world
+    assert all(event.peer.endswith("odd") for event in world.events("excluded"))
+
+
 @pytest.mark.parametrize("setting", [0, 1, 3, 12])
 def test_no_public_storm_breaks_a_promise(setting):
     fired = Counter()

@@ -205,6 +205,10 @@ class MemberState:
         self.doubted.set()
         self.probe_awaited_until = at + PROBE_SECONDS if self.trains else -inf
 
+    def end_doubt(self) -> None:
+        self.doubted.clear()
+        self.probe_awaited_until = -inf
+
     def note_rates(self, shown: Bandwidth) -> None:
         """A round has shown at least these, so a probe that found less had to share the line."""
         self.probed, self.bandwidth = (

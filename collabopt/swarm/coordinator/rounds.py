@@ -205,7 +205,10 @@ class Rounds:
 
     @property
     def seated(self) -> Collection[MemberState]:
-        return self._attempt.members if self._attempt else ()
+        """Until there is a plan an untrusted member can lose its seat, or the plan would wait for it."""
+        if (attempt := self._attempt) is None:
+            return ()
+        return attempt.members if attempt.plan else {member for member in attempt.members if member.trusted}
 
     @property
     def period(self) -> float:
@@ -225,6 +228,9 @@ class Rounds:
         if attempt is None:
             self._collect(head, spec)
             return False
+        if attempt.plan is None:
+            for member in [member for member in attempt.members if member.left_out]:
+                self._go_on_without(attempt, member, "it has lost its seat")
         self._pass_over_suspects(attempt)
         if attempt is self._attempt:
             self._stop_waiting(attempt)
