@@ -151,6 +151,14 @@ def test_a_trusted_trainer_does_not_go_on_alone_because_the_others_have_yet_to_g
     assert len(left_out([trusted, *others], Conditions({"none": SIZES["none"]}, 1e6, 10.0), 1)) < 2
 
 
+@pytest.mark.parametrize(("rate", "speed", "out"), [(7e3, 1.0, {3}), (16e3, 0.05, set())])
+def test_a_seat_is_judged_by_the_round_without_it_and_lost_only_for_its_own_link(rate, speed, out):
+    quick = [Candidate(Bandwidth(1e5, 1e5), 1.0, required=False, behind=False)] * 3
+    last = Candidate(Bandwidth(rate, 1e5), speed, required=False, behind=False)
+    given = Conditions({"none": SIZES["none"]}, reducer_rate=40e3, gathering=0.7)
+    assert left_out([*quick, last], given, min_peers=1).keys() == out
+
+
 def test_a_listener_that_claims_the_result_at_once_does_not_set_the_reducers_rate():
     reducer = Seat(contact=Contact(id="owner"), samples=0, share=SHARE_PARTS, listens=True, trusted=True)
     seats = [Seat(contact=Contact(id=name), samples=1, share=0, listens=True) for name in "abcde"]
