@@ -30,8 +30,6 @@ QUIET_SECONDS, QUIET_BATCHES, LONGEST_QUIET_SECONDS = 10.0, 3, 600.0
 """A member that has ended no batch for the longer of the first two is not at work."""
 FREE_ROUNDS = 2
 """A newcomer follows a round or two before it has samples for one."""
-RESULTS_IN_A_STATE = 3
-"""Under Adam. One result takes about one member's share of a round."""
 RETRY_ROUNDS = 32
 """One that has counted in none of so many is waited for again, as a newcomer is."""
 DIRECT_ROUNDS = 4, 1024
@@ -205,10 +203,6 @@ class MemberState:
         self.doubted.set()
         self.probe_awaited_until = at + PROBE_SECONDS if self.trains else -inf
 
-    def end_doubt(self) -> None:
-        self.doubted.clear()
-        self.probe_awaited_until = -inf
-
     def note_rates(self, shown: Bandwidth) -> None:
         """A round has shown at least these, so a probe that found less had to share the line."""
         self.probed, self.bandwidth = (
@@ -344,14 +338,8 @@ class MemberTable:
             _, member.probed, member.bandwidth, member.idle_rounds, member.holds_paid_at = past
 
     def remove(self, member: MemberState, at: float) -> None:
-        """A stay in which it has only fetched counts as a missed round, or each return would be free."""
-        fetching = RESULTS_IN_A_STATE * self.penalties.round_seconds / len(self.members)
         del self.members[member.id]
         if not member.trusted:
-            if member.trains and not member.counted and member.told_head != "nothing":
-                member.idle_rounds += 1
-                if member.idle_rounds > FREE_ROUNDS and self.is_fed(member, at):
-                    self.charge(member, min(fetching, at - member.joined_at), at)
             self._departed[member.account] = _Departed(
                 at, member.probed, member.bandwidth, member.idle_rounds, member.holds_paid_at
             )

@@ -26,7 +26,7 @@ from collabopt.protocol.news import Phase, Prospect
 from collabopt.protocol.records import SMALL_RUN, Head, Plan
 from collabopt.protocol.spec import RunSpec
 from collabopt.swarm.coordinator import planner
-from collabopt.swarm.coordinator.attempt import Attempt, Backlog
+from collabopt.swarm.coordinator.attempt import Attempt
 from collabopt.swarm.coordinator.groups import ALIKE
 from collabopt.swarm.coordinator.journal import pooled
 from collabopt.swarm.coordinator.members import UNMEASURED, MemberState, MemberTable, can_vouch
@@ -65,7 +65,6 @@ class Rounds:
         """Committed. Its result may still be on its way through volunteers."""
         self._failures = 0
         self._not_before = 0.0
-        self._backlog = Backlog()
         self._robust = RobustPolicy(table, now())
         self.timer = RoundTimer(table, seating, volunteers)
 
@@ -167,7 +166,6 @@ class Rounds:
             return
         self._attempt = None
         self.timer.aborted(attempt)
-        self._backlog = attempt.backlog_after(now(), culprit)
         if culprit is None:
             self._table.journal.note("retried", None, "", cause, now())
         else:
@@ -205,10 +203,7 @@ class Rounds:
 
     @property
     def seated(self) -> Collection[MemberState]:
-        """Until there is a plan an untrusted member can lose its seat, or the plan would wait for it."""
-        if (attempt := self._attempt) is None:
-            return ()
-        return attempt.members if attempt.plan else {member for member in attempt.members if member.trusted}
+        return self._attempt.members if self._attempt else ()
 
     @property
     def period(self) -> float:
@@ -228,9 +223,6 @@ class Rounds:
         if attempt is None:
             self._collect(head, spec)
             return False
-        if attempt.plan is None:
-            for member in [member for member in attempt.members if member.left_out]:
-                self._go_on_without(attempt, member, "it has lost its seat")
         self._pass_over_suspects(attempt)
         if attempt is self._attempt:
             self._stop_waiting(attempt)
@@ -264,7 +256,7 @@ class Rounds:
             member.stalled = True
             if member.trusted:
                 table.bench(member, now())
-            if attempt.plan is None and not attempt.backlog.excuses(member, now()):
+            if attempt.plan is None:
                 since = max(attempt.ready_at.values(), default=attempt.called_at)
                 table.charge(member, max(now() - since, SPOILT_SECONDS), now())
             self._go_on_without(attempt, member, "it did not answer in time")
@@ -325,9 +317,7 @@ class Rounds:
                 if member.counted and not member.samples
             }
             fragment = head.epoch % len(spec.layouts)
-            self._attempt = Attempt(
-                self._number, head, fragment, layout, claimed, now(), grace, slack, extra, self._backlog
-            )
+            self._attempt = Attempt(self._number, head, fragment, layout, claimed, now(), grace, slack, extra)
             self._seating.prober.note_links_free(False)
             call = partial(Call, attempt=self._number, parent=head.id)
             plain = call(grace=grace)
@@ -491,8 +481,6 @@ class Rounds:
         plan = planned.amended(amended)
         self._volunteers.review(self._last)  # for complaints that came after this plan
         self._attempt, self._last, self._failures = None, attempt, 0
-        lost = next(iter(attempt.reroutes), None)
-        self._backlog = attempt.backlog_after(now(), lost) if lost else Backlog()
         granted = {member: seat.samples for member, seat in zip(attempt.seats, plan.seats, strict=True)}
         figures = pooled((granted.get(m, 0), ready.figures) for m, ready in attempt.ready.items())
         commit = Commit(attempt=attempt.number, digest=digest, figures=figures, amended=amended)

@@ -14,7 +14,7 @@ from collabopt.swarm.allreduce.chunks import size_of
 from collabopt.swarm.coordinator import cohorts, goodput
 from collabopt.swarm.coordinator.members import UNMEASURED, MemberState, MemberTable
 from collabopt.swarm.coordinator.probing import Prober
-from collabopt.swarm.coordinator.robust import weight_of
+from collabopt.swarm.coordinator.robust import CAP_MULTIPLE, weight_of
 from collabopt.swarm.environment import now
 from collabopt.swarm.rpc.connections import Connections
 from collabopt.swarm.rpc.probe import (
@@ -131,6 +131,9 @@ class Seating:
         if self.gain > 1:
             alone = self.conditions(layout, max(len(working), 1), 1)
             given = alone._replace(reducer_rate=alone.reducer_rate * self.gain)
+        if not given.gathering:  # until a round has been timed, it takes a trusted member's batch at least
+            batches = (m.progress.batch_seconds for m in working if m.trusted and m.progress)
+            given = given._replace(gathering=max(batches, default=0.0))
         causes = self._review_reach(settled, reducers, given) if self._connections.env.gate else {}
         waiting = self._waiting(working, given)
         unseated = {*causes, *waiting}
@@ -180,9 +183,9 @@ class Seating:
         usual_count = median_low([member.counted for member in members if member.counted] or [1.0])
 
         def worth(member: MemberState) -> float:
-            """Beside a typical member: by what it has given, or else by its word. A lie buys no seat."""
+            """Beside a typical member: by what it has given, and until then by its word."""
             if member.counted:
-                most = inf if member.trusted else weight_of(member)
+                most = inf if member.trusted else max(CAP_MULTIPLE, weight_of(member))
                 return min(member.counted / usual_count, most)
             return min(member.speed / usual_speed, inf if member.trusted else 1.0) or 1.0
 

@@ -63,12 +63,9 @@ class RoundTimer:
 
     def answered(self, attempt: Attempt) -> None:
         """The grace is for a batch under way, so it excuses only a member that then has samples."""
-        if (culprit := attempt.backlog.culprit) is not None:
-            self._table.charge(culprit, attempt.cleared_at() - attempt.called_at - attempt.grace, now())
         if len(attempt.ready_at) > 1:
             *_, before, at = attempt.ready_at.values()
-            member = next(reversed(attempt.ready_at))
-            if member in attempt.ready and not attempt.backlog.excuses(member, at):
+            if (member := next(reversed(attempt.ready_at))) in attempt.ready:
                 excused = attempt.called_at + attempt.grace if attempt.ready[member].samples else before
                 self._table.charge(member, at - max(before, excused), now())
 
