@@ -46,6 +46,7 @@ Duty = Literal["none", "carry", "reduce"]
 """The most that a run asks of volunteers who accept connections."""
 Lane = Annotated[int, Field(ge=0, lt=MAX_LANES)]
 MAX_CARRIERS = 32
+MAX_SUSPECTS = 2
 Donors = Annotated[tuple[Contact, ...], Field(fail_fast=True, max_length=8)]
 
 
@@ -320,6 +321,8 @@ class Start(Record):
     """Someone is catching up, and will want the recent commits."""
     duplicates: Count = 0
     """How many other members have the receiver's `fingerprint`."""
+    suspects: Annotated[tuple[PeerId, ...], Field(fail_fast=True, max_length=MAX_SUSPECTS)] = ()
+    """For the trusted reducer alone: volunteers that it audits in this round for certain."""
 
 
 class Commit(Record):

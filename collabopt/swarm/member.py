@@ -324,6 +324,8 @@ class Member:
             tasks.cancel()
             self._session = None
             self._changed.notify()
+        if isinstance(bye, Refusal):
+            raise self._refused(bye, link.remote)
         return bye.successor if bye.successor and bye.successor.id != self._connections.me else None
 
     def _donor_named(self, peer: str) -> Contact | None:

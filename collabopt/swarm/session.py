@@ -24,6 +24,7 @@ from collabopt.protocol.messages import (
     Progress,
     Ranked,
     Ready,
+    Refusal,
     Reroute,
     Resync,
     Roster,
@@ -55,7 +56,7 @@ STORING_SECONDS = 2.0
 """A trusted peer's word on a round waits so long for its disk to take the last, so a crash costs one."""
 _ORDERS = (
     *(Tally, Call, Start, Commit, Delivered, Drop, Reroute, Abort),
-    *(Roster, Sync, Resync, Excluded, Ranked, Noted, Bye),
+    *(Roster, Sync, Resync, Excluded, Ranked, Noted, Bye, Refusal),
 )
 _EXCLUSIONS = {
     "outlier": "This peer is excluded from contributing %s. Check its data, its loss and any loss scaling.",
@@ -152,8 +153,8 @@ class Session:
         self._reported_at = -REPORT_SECONDS
         self._report_timer: asyncio.TimerHandle | None = None
 
-    async def run(self, welcome: Roster, on_roster: Callable[[Roster], None]) -> Bye:
-        """Follow the coordinator until it says goodbye, or raise `PeerError`."""
+    async def run(self, welcome: Roster, on_roster: Callable[[Roster], None]) -> Bye | Refusal:
+        """Follow the coordinator until it says goodbye or sends us away, or raise `PeerError`."""
         sync = self._sync
         try:
             self.report()
@@ -193,8 +194,8 @@ class Session:
                         self.ranked = ranked
                     case Noted() as noted:
                         self._on_noted(noted)
-                    case Bye() as bye:
-                        return bye
+                    case Bye() | Refusal() as last:
+                        return last
         finally:
             self._drop_attempt()
             self._mesh.reset()
@@ -313,7 +314,9 @@ class Session:
         self._mesh.begin(plan.parent.epoch)
         common = plan, layout, seat, self._mesh, contribution
         if plan.lanes:
-            attempt.exchange = GroupedAllReduce(*common, self._signer, self._env.offload, self._link.send)
+            attempt.exchange = GroupedAllReduce(
+                *common, self._signer, self._env.offload, self._link.send, start.suspects
+            )
         else:
             attempt.exchange = AllReduce(*common)
         attempt.traffic = self._mesh.traffic()

@@ -6,6 +6,7 @@ Where a case has fewer peers or bytes than it had in the field, its rates are lo
 import weakref
 from collections import Counter
 from contextlib import closing, suppress
+from itertools import cycle
 from math import inf
 
 import numpy
@@ -15,7 +16,7 @@ import torch
 from collabopt.optim.state import checkpoint
 from collabopt.protocol.contact import Contact
 from collabopt.protocol.framing import MAX_MESSAGE_BYTES, parse_message
-from collabopt.protocol.messages import Pin
+from collabopt.protocol.messages import Failed, Pin
 from collabopt.protocol.records import Plan, Seat
 from collabopt.swarm.coordinator.goodput import Candidate, Conditions, Size, fit, left_out
 from collabopt.swarm.coordinator.planner import SHARE_PARTS, reducer_rate
@@ -102,6 +103,22 @@ def test_connecting_anew_earns_no_further_probe():
         assert world.sent("probe", to=restless) and not world.sent("probe", to=restless, since=since)
 
 
+@pytest.mark.parametrize(("returns", "sits_out"), [(3, False), (inf, True)])
+def test_one_that_keeps_leaving_while_it_fetches_pays_for_the_organisers_link(returns, sits_out):
+    with public_world(2, values=6000) as world:
+        organiser, _ = world.open_run(2, up=20e3, down=80e3, organiser={"up": 20e3, "down": 40e3})
+        restless = world.add_volunteer(odd=True, up=20e3, down=80e3)
+
+        def hang_up_soon(_):
+            world.timeline.call_later(0.8, world.cut, restless, organiser)
+
+        cuts = world.after(restless, "pin", hang_up_soon, times=returns)
+        world.run(90)
+        assert cuts.fired >= 3
+        assert bool(world.told(restless, "sits out")) == sits_out
+        assert bool(world.counted(restless, 0)) != sits_out
+
+
 SIZES = {"none": Size(16e3, 16e3), "int8": Size(4e3, 4e3)}
 
 
@@ -132,6 +149,14 @@ def test_a_trusted_trainer_does_not_go_on_alone_because_the_others_have_yet_to_g
     trusted = Candidate(Bandwidth(1e6, 1e6), 16.0, True, False, vouched_for=True, claimed=3.0)
     others = [Candidate(Bandwidth(2e3, 2e3), 1.0, False, True, claimed=3.0)] * 2
     assert len(left_out([trusted, *others], Conditions({"none": SIZES["none"]}, 1e6, 10.0), 1)) < 2
+
+
+@pytest.mark.parametrize(("rate", "speed", "out"), [(7e3, 1.0, {3}), (16e3, 0.05, set())])
+def test_a_seat_is_judged_by_the_round_without_it_and_lost_only_for_its_own_link(rate, speed, out):
+    quick = [Candidate(Bandwidth(1e5, 1e5), 1.0, required=False, behind=False)] * 3
+    last = Candidate(Bandwidth(rate, 1e5), speed, required=False, behind=False)
+    given = Conditions({"none": SIZES["none"]}, reducer_rate=40e3, gathering=0.7)
+    assert left_out([*quick, last], given, min_peers=1).keys() == out
 
 
 def test_a_listener_that_claims_the_result_at_once_does_not_set_the_reducers_rate():
@@ -287,6 +312,27 @@ def test_one_that_claims_samples_and_answers_twice_with_none_has_no_effect_and_i
         assert world.told(organiser, short(liar.name))
 
 
+def test_one_that_spoils_attempts_gets_no_round_to_itself_and_frames_nobody():
+    with public_world(5, values=12_000, aggregator="mean", chunk=4096) as world:
+        links = {"up": 32e3, "down": 32e3}
+        _, honest = world.open_run(5, organiser={"up": 40e3, "down": 40e3}, batch_seconds=0.3, **links)
+        spoiler = world.add_volunteer(odd=True, **links)
+        world.await_rounds(5)
+        spoils, since = cycle([True, False]), world.now
+
+        def on_ready(stream, parts):
+            stream.transmit(parts)
+            failed = Failed(attempt=parse_message(parts[1]).attempt, culprit=None, bad_input=False, cause="")
+            if next(spoils):
+                world.timeline.call_later(3, stream.transmit, framed(failed))
+
+        world.instead_of(spoiler, "ready", on_ready, times=inf)
+        world.run(120)
+        assert len(world.events("retried")) >= 2
+        assert all(commit.samples.keys() >= {node.name for node in honest} for commit in world.history(since))
+        assert world.told(spoiler, "sits out") and not any(world.told(node, "sits out") for node in honest)
+
+
 def test_a_liar_that_is_first_at_the_head_after_the_organisers_restart_cannot_ruin_the_weights():
     with public_world(8, values=8000) as world:
         organiser, honest = world.open_run(8)
@@ -396,6 +442,19 @@ def test_a_round_is_retried_if_its_quorum_needs_one_that_drips_only_because_anot
     world = simulate_public(2568).world
     assert any("overdue" in event.cause for event in world.events("retried"))
     assert world.longest_pause(0) < 20
+
+
+def test_no_plan_waits_for_one_whose_probe_has_failed_since_the_call():
+    world = simulate_public(2924).world
+    assert any(
+        event.peer.endswith("odd") and "link needs" in event.cause for event in world.events("excluded")
+    )
+    assert max(commit.plan.seconds for commit in world.history()) < 3
+
+
+def test_a_probe_that_makes_a_volunteer_late_does_not_earn_it_another():
+    world = simulate_public(3362).world
+    assert all(event.peer.endswith("odd") for event in world.events("excluded"))
 
 
 @pytest.mark.parametrize("setting", [0, 1, 3, 12])

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import partial
 from math import inf
 
@@ -42,6 +42,7 @@ class GroupedAllReduce:
         signer: signatures.Signer,
         offload: Offload,
         report: Callable[[Reroute | Complaint], None],
+        suspects: Collection[str],
     ) -> None:
         self.plan = plan
         self.result: Result = [[bytearray()] * len(layout.chunks[0])]
@@ -58,7 +59,7 @@ class GroupedAllReduce:
         self.flush_seconds = flush_seconds(self._size, plan)
         self._trusted = plan.reducers_of(0)[0]
         self._volunteers = {each.reduces[1]: each for each in plan.reducers_of(seat.group) if each.reduces}
-        self._root = Root(plan, layout, mesh, signer, offload, report) if seat.share else None
+        self._root = Root(plan, layout, mesh, signer, offload, report, suspects) if seat.share else None
         self._relay = Relay(plan, layout, *seat.reduces, mesh, signer, report) if seat.reduces else None
         self._magnitude: Magnitude | None = None
         self._unanswered: dict[int, tuple[Signed, Payload]] = {}

@@ -1,7 +1,7 @@
 """The trusted reducer of a round in groups: it checks the groups' results, combines them, and signs."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Collection, Sequence
 from functools import partial
 from statistics import median_low
 
@@ -70,6 +70,7 @@ class Root:
         signer: signatures.Signer,
         offload: Offload,
         report: Callable[[Reroute], None],
+        suspects: Collection[str],
     ) -> None:
         self._plan = plan
         self._layout = layout
@@ -85,15 +86,22 @@ class Root:
         self.findings = Findings()
         beside = range(layout.vector_chunks, len(self._chunks))
         self._beside = Reducer(plan, layout, 0, beside, mesh, self.findings) if beside else None
-        chance = audit_chance(plan)
-        shared = SourceContext(
-            plan, layout, mesh, offload, lambda *at: signer.draw(plan.id, *at) < chance, report
-        )
         volunteers = {seat.reduces: seat for seat in plan.seats if seat.reduces}
+        chance, shares = audit_chance(plan), layout.lanes(plan.lanes)
+        certain = {
+            (group, shares[lane][int(signer.draw(plan.id, seat.contact.id) * len(shares[lane]))])
+            for (group, lane), seat in volunteers.items()
+            if seat.contact.id in suspects
+        }
+
+        def is_audited(group: int, chunk: int) -> bool:
+            return (group, chunk) in certain or signer.draw(plan.id, group, chunk) < chance
+
+        shared = SourceContext(plan, layout, mesh, offload, is_audited, report)
         groups = [group for group in range(plan.groups + 1) if plan.members_of(group)]
         self._lanes = [
             _Lane(share, {g: LaneSource(shared, g, share, volunteers.get((g, lane))) for g in groups})
-            for lane, share in enumerate(layout.lanes(plan.lanes))
+            for lane, share in enumerate(shares)
         ]
         part = partial(Part, plan=plan.id, phase=0)
         self.servers: dict[Part, PartServer] = {part(): _Server(self._serve_beside, self._close_beside)}

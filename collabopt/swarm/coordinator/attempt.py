@@ -6,13 +6,26 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from math import inf
 from statistics import median_low
+from typing import NamedTuple
 
 from collabopt.protocol.messages import Cut, Done, Ready, Reroute
 from collabopt.protocol.records import Head, Plan, Seat
 from collabopt.protocol.spec import Layout
+from collabopt.swarm.allreduce.chunks import size_of
+from collabopt.swarm.allreduce.mesh import flush_seconds
 from collabopt.swarm.coordinator.members import MemberState
 from collabopt.swarm.phases import RoundPhase
 from collabopt.swarm.timeouts import PATIENCE, TRUSTED_SLACK
+
+
+class Backlog(NamedTuple):
+    """What an aborted exchange or a lost lane leaves under way. The next call and its answers queue there."""
+
+    until: float = -inf
+    culprit: MemberState | None = None
+
+    def excuses(self, member: MemberState, at: float) -> bool:
+        return at < self.until and (self.culprit is None or member.account != self.culprit.account)
 
 
 @dataclass
@@ -28,6 +41,7 @@ class Attempt:
     slack: float
     extra_grace: dict[MemberState, float] = field(default_factory=dict)
     """For those that had no samples at the call. It is not free of charge."""
+    backlog: Backlog = field(default_factory=Backlog)
     phase: RoundPhase = RoundPhase.CALLING
     ready: dict[MemberState, Ready] = field(default_factory=dict)
     ready_at: dict[MemberState, float] = field(default_factory=dict)
@@ -94,12 +108,27 @@ class Attempt:
     def reduces(self, member: MemberState) -> bool:
         return member in self.seats and self.seats[member].share > 0
 
+    def backlog_after(self, at: float, culprit: MemberState | None) -> Backlog:
+        """If it ends then, for that member's sake."""
+        if self.plan is None:
+            return self.backlog
+        return Backlog(at + flush_seconds(size_of(self.layout, self.plan.codec), self.plan), culprit)
+
+    def cleared_at(self) -> float:
+        """The backlog is over once most of the untrusted members that it excuses have answered."""
+        if self.backlog.until <= self.called_at:
+            return self.called_at
+        excused = [m for m in self.members if not m.trusted and self.backlog.excuses(m, self.called_at)]
+        answers = sorted(self.ready_at.get(member, inf) for member in excused)
+        return min(answers[len(answers) // 2], self.backlog.until) if answers else self.called_at
+
     def stragglers(self, at: float) -> list[MemberState]:
         """The awaited, if the attempt can go on without them and has waited long enough."""
         awaited = self.awaited()
         if self.plan is None:
             extra = max((self.extra_grace.get(member, 0.0) for member in awaited), default=0.0)
-            over = at > self.called_at + self.grace + max(extra + self.slack / 2, self.slack)
+            since = max(self.called_at + self.grace, self.cleared_at())
+            over = at > since + max(extra + self.slack / 2, self.slack)
             return awaited if over and not any(member.trusted for member in awaited) else []
         results = [self.done_at[m] for m, done in self.done.items() if m.trusted and done.digest is not None]
         if not results or any(map(self.reduces, awaited)):
@@ -110,7 +139,7 @@ class Attempt:
     def overdue(self, at: float) -> list[MemberState]:
         """Those that are alive, never answer, and cannot be done without. Dead ones are found long before."""
         if self.plan is None:
-            return self.awaited() if at > self.called_at + self.grace + PATIENCE else []
+            return self.awaited() if at > self.cleared_at() + self.grace + PATIENCE else []
         first = min((self.done_at[m] for m, d in self.done.items() if m.trusted and d.digest), default=inf)
         return self.awaited() if at > first + PATIENCE + 20 * (first - self.started_at) else []
 

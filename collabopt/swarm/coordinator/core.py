@@ -26,6 +26,7 @@ from collabopt.protocol.messages import (
     Progress,
     Reach,
     Ready,
+    Refusal,
     Reroute,
     Roster,
 )
@@ -348,6 +349,7 @@ class Coordinator:
             return
         while self._volunteers.banned:
             if liar := self._table.members.get(self._volunteers.banned.pop().id):
+                liar.link.send(Refusal(cause="banned"))
                 self._remove(liar, "it is banned")
         self._send_due_rosters()
         if self._awaited or self._connections.me not in self._table.members:

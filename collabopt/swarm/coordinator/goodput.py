@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Mapping, Sequence
+from itertools import accumulate
 from math import inf
 from statistics import fmean
 from typing import NamedTuple
@@ -128,13 +129,15 @@ def left_out(candidates: Sequence[Candidate], given: Conditions, min_peers: int)
     least = len(order) // 2 + 1 if len(order) > 2 else 1
     least = min(max(least, min_peers, sum(candidate.required for candidate in candidates)), len(order))
 
+    speeds = list(accumulate(candidates[index].speed for index in order))
     options: dict[int, tuple[float, float]] = {}
-    unavoidable = max(fitted.reducer_seconds, *(own[index] for index in order[:least]))
-    speed, period = 0.0, given.gathering + unavoidable + NEGLIGIBLE_SECONDS
-    for count, index in enumerate(order, 1):
-        speed, period = speed + candidates[index].speed, max(period, given.gathering + own[index])
-        if count >= least:
-            options[count] = speed, period
+    needed = max(own[index] for index in order[:least])
+    unavoidable = max(fitted.reducer_seconds, needed)
+    for count in range(least, len(order) + 1):
+        # Nobody loses a seat for the reducers' sake, only for its own link's.
+        if count == len(order) or own[order[count]] > unavoidable:
+            shared = max(fitted.reducer_seconds * count / len(order), needed) + NEGLIGIBLE_SECONDS
+            options[count] = speeds[count - 1], given.gathering + max(shared, own[order[count - 1]])
     trusted = [candidate for candidate in candidates if candidate.vouched_for]
     if min_peers <= len(trusted) < least and given.gathering:
         alone = fit([candidate.link for candidate in trusted], given)
@@ -150,13 +153,13 @@ def left_out(candidates: Sequence[Candidate], given: Conditions, min_peers: int)
     sent, result = list(given.sizes.values())[-1].contribution, given.sizes[fitted.result_codec].result
     needs = {}
     for index in order[seated:]:
-        seconds = (speed + candidates[index].speed) / enough - given.gathering
+        seconds = max((speed + candidates[index].speed) / enough - given.gathering, fitted.reducer_seconds)
         link, both_ways = candidates[index].link, 1 + 1 / given.chunks
         # If one direction is ample, the other may take all that it leaves.
         up = max(seconds / both_ways, seconds - _seconds(result, link.down) / given.chunks)
         down = max(seconds / both_ways, seconds - _seconds(sent, link.up) / given.chunks)
         needs[index] = Bandwidth(sent / up, result / min(down, period))
-    without = options[least][1]
+    without = given.gathering + unavoidable + NEGLIGIBLE_SECONDS
     for index in order[least:seated]:
         if candidates[index].behind and _seconds(result, candidates[index].link.down) > without:
             needs[index] = Bandwidth(0.0, result / without)

@@ -30,6 +30,8 @@ QUIET_SECONDS, QUIET_BATCHES, LONGEST_QUIET_SECONDS = 10.0, 3, 600.0
 """A member that has ended no batch for the longer of the first two is not at work."""
 FREE_ROUNDS = 2
 """A newcomer follows a round or two before it has samples for one."""
+RESULTS_IN_A_STATE = 3
+"""Under Adam."""
 RETRY_ROUNDS = 32
 """One that has counted in none of so many is waited for again, as a newcomer is."""
 DIRECT_ROUNDS = 4, 1024
@@ -203,6 +205,10 @@ class MemberState:
         self.doubted.set()
         self.probe_awaited_until = at + PROBE_SECONDS if self.trains else -inf
 
+    def end_doubt(self) -> None:
+        self.doubted.clear()
+        self.probe_awaited_until = -inf
+
     def note_rates(self, shown: Bandwidth) -> None:
         """A round has shown at least these, so a probe that found less had to share the line."""
         self.probed, self.bandwidth = (
@@ -266,6 +272,8 @@ class MemberTable:
         self._recent: dict[Head, float] = {}
         """The last few heads, and when each was passed."""
         self.penalties = PenaltyTracker()
+        self.result_seconds = 0.0
+        """What it took the reducers to serve one more member in the last round."""
         self.last_commit: Head | None = None
         self.duty: Duty = "none"
         """What the run file asks of volunteers, on a trusted member's word."""
@@ -338,8 +346,13 @@ class MemberTable:
             _, member.probed, member.bandwidth, member.idle_rounds, member.holds_paid_at = past
 
     def remove(self, member: MemberState, at: float) -> None:
+        """A stay in which it has only fetched counts as a missed round, or each return would be free."""
         del self.members[member.id]
         if not member.trusted:
+            if member.trains and not member.counted and member.told_head != "nothing":
+                member.idle_rounds += 1
+                if member.idle_rounds > FREE_ROUNDS and self.is_fed(member, at):
+                    self.charge(member, min(RESULTS_IN_A_STATE * self.result_seconds, at - member.joined_at), at)
             self._departed[member.account] = _Departed(
                 at, member.probed, member.bandwidth, member.idle_rounds, member.holds_paid_at
             )

@@ -111,15 +111,19 @@ class Prober:
             await asyncio.sleep(POLL_SECONDS / 4 if not self._contribution_bytes else POLL_SECONDS)
         returned = any(member.probed)
         for turn in count(1):
+            beside_a_round = False
             if turn > 1 or not returned:
                 # It has no use for a seat until then, and each probe takes a part of our line.
                 await asyncio.sleep(max(self._table.debt_of(member, now()) - PROBE_SECONDS, 0.0))
                 with suppress(PeerError):
-                    await self._measure(member, turn)
-            member.doubted.clear()
-            member.probe_awaited_until = -inf
+                    beside_a_round = await self._measure(member, turn)
+            member.end_doubt()
             self._on_measured()
             on_news.set()
+            if beside_a_round:
+                # The probe may have made it late in that round, which must not earn it another.
+                await self._until_next_call(RECHECK_SECONDS)
+                member.end_doubt()
             await asyncio.sleep(min(turn, SILENCE) - 1)
             while not member.doubted.is_set():
                 with suppress(TimeoutError):
@@ -128,7 +132,8 @@ class Prober:
                 if (member.left_out or self._is_unsure_of(member)) and not member.waits_turn:
                     break
 
-    async def _measure(self, member: MemberState, turn: int) -> None:
+    async def _measure(self, member: MemberState, turn: int) -> bool:
+        """Returns whether its upload had to share the line."""
         doubted, members = member.doubted.is_set(), len(self._table.members)
         probed, shared = await self._probe(member)
         if members > CROWD and not doubted and not member.left_out:
@@ -148,6 +153,7 @@ class Prober:
             for rate, doubt in zip(member.probed, doubts, strict=True)
         )
         member.bandwidth = Bandwidth(*map(operator.mul, member.probed, factors))
+        return shared[0]
 
     def _is_unsure_of(self, member: MemberState) -> bool:
         """A probe holds up a call, so one on a busy line is repeated only if a seat or a codec may change."""
@@ -210,6 +216,9 @@ class Prober:
     async def _after_a_round(self) -> AsyncIterator[None]:
         """A new coordinator has all to measure, and the run must not stand still for the sum of that."""
         async with self._turn:
-            calls = self._calls
-            await self._changed.until(lambda: self._calls > calls, POLL_SECONDS)
+            await self._until_next_call(POLL_SECONDS)
             yield
+
+    async def _until_next_call(self, at_most: float) -> None:
+        calls = self._calls
+        await self._changed.until(lambda: self._calls > calls, at_most)

@@ -26,7 +26,7 @@ from collabopt.protocol.news import Phase, Prospect
 from collabopt.protocol.records import SMALL_RUN, Head, Plan
 from collabopt.protocol.spec import RunSpec
 from collabopt.swarm.coordinator import planner
-from collabopt.swarm.coordinator.attempt import Attempt
+from collabopt.swarm.coordinator.attempt import Attempt, Backlog
 from collabopt.swarm.coordinator.groups import ALIKE
 from collabopt.swarm.coordinator.journal import pooled
 from collabopt.swarm.coordinator.members import UNMEASURED, MemberState, MemberTable, can_vouch
@@ -65,6 +65,7 @@ class Rounds:
         """Committed. Its result may still be on its way through volunteers."""
         self._failures = 0
         self._not_before = 0.0
+        self._backlog = Backlog()
         self._robust = RobustPolicy(table, now())
         self.timer = RoundTimer(table, seating, volunteers)
 
@@ -166,6 +167,7 @@ class Rounds:
             return
         self._attempt = None
         self.timer.aborted(attempt)
+        self._backlog = attempt.backlog_after(now(), culprit)
         if culprit is None:
             self._table.journal.note("retried", None, "", cause, now())
         else:
@@ -203,7 +205,10 @@ class Rounds:
 
     @property
     def seated(self) -> Collection[MemberState]:
-        return self._attempt.members if self._attempt else ()
+        """Until there is a plan an untrusted member can lose its seat, or the plan would wait for it."""
+        if (attempt := self._attempt) is None:
+            return ()
+        return attempt.members if attempt.plan else {member for member in attempt.members if member.trusted}
 
     @property
     def period(self) -> float:
@@ -223,6 +228,9 @@ class Rounds:
         if attempt is None:
             self._collect(head, spec)
             return False
+        if attempt.plan is None:
+            for member in [member for member in attempt.members if member.left_out]:
+                self._go_on_without(attempt, member, "it has lost its seat")
         self._pass_over_suspects(attempt)
         if attempt is self._attempt:
             self._stop_waiting(attempt)
@@ -256,7 +264,7 @@ class Rounds:
             member.stalled = True
             if member.trusted:
                 table.bench(member, now())
-            if attempt.plan is None:
+            if attempt.plan is None and not attempt.backlog.excuses(member, now()):
                 since = max(attempt.ready_at.values(), default=attempt.called_at)
                 table.charge(member, max(now() - since, SPOILT_SECONDS), now())
             self._go_on_without(attempt, member, "it did not answer in time")
@@ -317,7 +325,9 @@ class Rounds:
                 if member.counted and not member.samples
             }
             fragment = head.epoch % len(spec.layouts)
-            self._attempt = Attempt(self._number, head, fragment, layout, claimed, now(), grace, slack, extra)
+            self._attempt = Attempt(
+                self._number, head, fragment, layout, claimed, now(), grace, slack, extra, self._backlog
+            )
             self._seating.prober.note_links_free(False)
             call = partial(Call, attempt=self._number, parent=head.id)
             plain = call(grace=grace)
@@ -441,6 +451,8 @@ class Rounds:
         whole = cache(partial(Start, plan=plan))  # packed once
         for member in attempt.members:
             start = partial(Start, plan=plan.excerpt(member.id)) if member in attempt.excerpted else whole
+            if member.id == self._me and plan.lanes:
+                start = partial(Start, plan=plan, suspects=self._volunteers.pick_suspects(attempt))
             keep_log = lags and (member.trusted or member in carriers)
             member.link.send(start(keep_log=keep_log, duplicates=duplicates.get(member, 0)))
 
@@ -481,6 +493,8 @@ class Rounds:
         plan = planned.amended(amended)
         self._volunteers.review(self._last)  # for complaints that came after this plan
         self._attempt, self._last, self._failures = None, attempt, 0
+        lost = next(iter(attempt.reroutes), None)
+        self._backlog = attempt.backlog_after(now(), lost) if lost else Backlog()
         granted = {member: seat.samples for member, seat in zip(attempt.seats, plan.seats, strict=True)}
         figures = pooled((granted.get(m, 0), ready.figures) for m, ready in attempt.ready.items())
         commit = Commit(attempt=attempt.number, digest=digest, figures=figures, amended=amended)

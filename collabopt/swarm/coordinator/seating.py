@@ -14,7 +14,7 @@ from collabopt.swarm.allreduce.chunks import size_of
 from collabopt.swarm.coordinator import cohorts, goodput
 from collabopt.swarm.coordinator.members import UNMEASURED, MemberState, MemberTable
 from collabopt.swarm.coordinator.probing import Prober
-from collabopt.swarm.coordinator.robust import CAP_MULTIPLE, weight_of
+from collabopt.swarm.coordinator.robust import weight_of
 from collabopt.swarm.environment import now
 from collabopt.swarm.rpc.connections import Connections
 from collabopt.swarm.rpc.probe import (
@@ -64,13 +64,26 @@ class Seating:
         self._connections = connections
         self.reducer_rate = goodput.ReducerRate()
         self.prober = Prober(table, connections, self.reducer_rate, self.review_soon)
-        self.gathering = 0.0
+        self._gathering = 0.0
+        self._timed = 0
         self.gain = 1.0
         """How many times quicker volunteers made the last exchange."""
         self._cohort = 0.0, now()
         """Its seats, and when that was worked out."""
         self._layout: Layout | None = None
         self._review_at = -inf
+
+    @property
+    def gathering(self) -> float:
+        """The seconds of a round that are not its exchange. Until one is timed, a trusted member's batch."""
+        trusted = (m for m in self._table.members.values() if m.trusted and m.trains)
+        return self._gathering or max((m.progress.batch_seconds for m in trusted if m.progress), default=0.0)
+
+    def note_gathering(self, seconds: float) -> None:
+        """The first round's includes the wait for peers, and one pause must not pass for the run's pace."""
+        usual = self._gathering if self._timed > 1 else seconds
+        self._gathering = min(0.7 * usual + 0.3 * seconds, 2 * usual + 1) if self._timed else 0.0
+        self._timed += 1
 
     def conditions(self, layout: Layout, senders: int, reducers: int) -> goodput.Conditions:
         links = [member.probed for member in self._table.members.values()] or [UNMEASURED]
@@ -131,9 +144,6 @@ class Seating:
         if self.gain > 1:
             alone = self.conditions(layout, max(len(working), 1), 1)
             given = alone._replace(reducer_rate=alone.reducer_rate * self.gain)
-        if not given.gathering:  # until a round has been timed, it takes a trusted member's batch at least
-            batches = (m.progress.batch_seconds for m in working if m.trusted and m.progress)
-            given = given._replace(gathering=max(batches, default=0.0))
         causes = self._review_reach(settled, reducers, given) if self._connections.env.gate else {}
         waiting = self._waiting(working, given)
         unseated = {*causes, *waiting}
@@ -183,9 +193,9 @@ class Seating:
         usual_count = median_low([member.counted for member in members if member.counted] or [1.0])
 
         def worth(member: MemberState) -> float:
-            """Beside a typical member: by what it has given, and until then by its word."""
+            """Beside a typical member: by what it has given, or else by its word. A lie buys no seat."""
             if member.counted:
-                most = inf if member.trusted else max(CAP_MULTIPLE, weight_of(member))
+                most = inf if member.trusted else weight_of(member)
                 return min(member.counted / usual_count, most)
             return min(member.speed / usual_speed, inf if member.trusted else 1.0) or 1.0
 

@@ -38,7 +38,6 @@ class RoundTimer:
         self._delivery: Delivery | None = None
         self._delivered_at = now()
         self._retrying = self._exchanging = self._losses = 0.0
-        self._rounds = 0
 
     def slack(self, members: Iterable[MemberState]) -> float:
         round_trip = min(max(member.join.profile.round_trip for member in members), LONGEST_ROUND_TRIP)
@@ -63,9 +62,12 @@ class RoundTimer:
 
     def answered(self, attempt: Attempt) -> None:
         """The grace is for a batch under way, so it excuses only a member that then has samples."""
+        if (culprit := attempt.backlog.culprit) is not None:
+            self._table.charge(culprit, attempt.cleared_at() - attempt.called_at - attempt.grace, now())
         if len(attempt.ready_at) > 1:
             *_, before, at = attempt.ready_at.values()
-            if (member := next(reversed(attempt.ready_at))) in attempt.ready:
+            member = next(reversed(attempt.ready_at))
+            if member in attempt.ready and not attempt.backlog.excuses(member, at):
                 excused = attempt.called_at + attempt.grace if attempt.ready[member].samples else before
                 self._table.charge(member, at - max(before, excused), now())
 
@@ -85,13 +87,10 @@ class RoundTimer:
             {m.id: {k: v for k, v in d.rates.items() if k in seated} for m, d in attempt.done.items()}
         )
         self._note_in_journal(attempt, plan, plan.head_after(digest), figures)
-        gathering = max(attempt.started_at - self._delivered_at - self._retrying, 0.0)
-        # The first round's includes the wait for peers, and one pause must not pass for the run's pace.
-        usual = self._seating.gathering if self._rounds > 1 else gathering
-        self._seating.gathering = min(0.7 * usual + 0.3 * gathering, 2 * usual + 1) if self._rounds else 0.0
+        self._seating.note_gathering(max(attempt.started_at - self._delivered_at - self._retrying, 0.0))
         self._credit(attempt, plan)
         self._charge_the_idle(attempt, plan)
-        self.began, self._retrying, self._rounds = now(), 0.0, self._rounds + 1
+        self.began, self._retrying = now(), 0.0
         self._exchanging = plan.seconds
         self._table.penalties.round_seconds = self.period
 
@@ -129,7 +128,8 @@ class RoundTimer:
             if table.is_near(member, plan.parent)
         ]
         fed = counted.union(member.id for member in followers)
-        cost = min(plan.seconds / max(len(fed), 1), plan.seconds - attempt.slowest_link)
+        table.result_seconds = plan.seconds / max(len(fed), 1)
+        cost = min(table.result_seconds, plan.seconds - attempt.slowest_link)
         for member in followers:
             member.idle_rounds = 0 if member.id in counted else member.idle_rounds + 1
             if member.idle_rounds > FREE_ROUNDS:

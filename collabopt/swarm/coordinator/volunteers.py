@@ -12,7 +12,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from statistics import median_low
 
-from collabopt.protocol.messages import Complaint, Cut, Excluded, Reroute
+from collabopt.protocol.messages import MAX_SUSPECTS, Complaint, Cut, Excluded, Reroute
 from collabopt.protocol.records import Head, Plan, Seat
 from collabopt.protocol.spec import Layout
 from collabopt.swarm.allreduce import signatures
@@ -32,7 +32,8 @@ EARNING_ROUNDS = 3
 """With its whole contribution in each. It must earn them again after losing a lane, whatever the excuse."""
 STRIKES, FORGIVING_ROUNDS = 3, 25
 """So many bar it from reducing. One is forgiven for every so many rounds that it reduces well."""
-STRIKES_FOR_EVADING = 2
+STRIKES_FOR_EVADING, AUDITS_FOR_EVADING = 2, 3
+"""The second are certain, one in each of its next rounds with a lane."""
 FREE_TIMES_DIRECT = 2
 """After so many, a member pays for the time that it takes on the trusted reducer's link."""
 PACE_MEMORY = 5
@@ -43,6 +44,7 @@ UNTRIED_PACE = 0.7
 @dataclass
 class _Conduct:
     strikes: float = 0.0
+    owed_audits: int = 0
     accusers: set[str] = field(default_factory=set)
     """Each counts once until all is forgiven, so no single member can bar an honest volunteer."""
 
@@ -117,6 +119,14 @@ class Volunteers:
         listeners = [member.id for member in members if not parties[member].contributes]
         return groups.arrange(shape, contributors, listeners, [p for p in candidates if p in chosen], gain)
 
+    def pick_suspects(self, attempt: Attempt) -> tuple[str, ...]:
+        """Those that have left an audit unanswered, and are audited in this round for it."""
+        conducts = ((m, self._conduct.get(m.account)) for m, seat in attempt.seats.items() if seat.reduces)
+        owing = [(m, conduct) for m, conduct in conducts if conduct and conduct.owed_audits][:MAX_SUSPECTS]
+        for _, conduct in owing:
+            conduct.owed_audits -= 1
+        return tuple(member.id for member, _ in owing)
+
     def _place(self, member: MemberState) -> float:
         """By its account, so that joining again draws no new group."""
         if member.place is None:
@@ -152,6 +162,7 @@ class Volunteers:
             if reroute.fault == "lied":
                 self._ban(member, reroute.cause, reroute.evidence, at)
             elif reroute.fault == "evaded":  # at once, or spoiling the attempt would erase it
+                self._of(member).owed_audits = AUDITS_FOR_EVADING
                 self._strike(member, STRIKES_FOR_EVADING, at)
 
     def note_complaint(self, attempt: Attempt, member: MemberState, complaint: Complaint, at: float) -> None:
