@@ -314,6 +314,15 @@ class Call(Record):
     grace: Seconds
 
 
+class Brief(Record):
+    """What only the trusted reducer of a round in groups is told."""
+
+    suspects: Annotated[tuple[PeerId, ...], Field(fail_fast=True, max_length=MAX_SUSPECTS)]
+    """Volunteers that it audits in this round for certain."""
+    lane_seconds: Seconds
+    """What its link would need for a whole lane that it took over."""
+
+
 class Start(Record):
     type: Literal["start"] = "start"
     plan: Plan
@@ -321,8 +330,7 @@ class Start(Record):
     """Someone is catching up, and will want the recent commits."""
     duplicates: Count = 0
     """How many other members have the receiver's `fingerprint`."""
-    suspects: Annotated[tuple[PeerId, ...], Field(fail_fast=True, max_length=MAX_SUSPECTS)] = ()
-    """For the trusted reducer alone: volunteers that it audits in this round for certain."""
+    brief: Brief | None = None
 
 
 class Commit(Record):

@@ -302,7 +302,9 @@ class Session:
                 start.duplicates,
             )
         if offer and offer.on_plan and seat.samples:
-            offer.on_plan(seat.samples / plan.samples)
+            # An overlapped member rests once it has that part of the target, and no stranger's claim may cause it.
+            believed = sum(each.samples for each in plan.seats if each.trusted or each is seat)
+            offer.on_plan(seat.samples / believed)
         fraction = plan.fraction_of(seat)
         contribution = offer.contribution(fraction) if offer and seat.samples else None
         if sync:
@@ -315,7 +317,7 @@ class Session:
         common = plan, layout, seat, self._mesh, contribution
         if plan.lanes:
             attempt.exchange = GroupedAllReduce(
-                *common, self._signer, self._env.offload, self._link.send, start.suspects
+                *common, self._signer, self._env.offload, self._link.send, start.brief
             )
         else:
             attempt.exchange = AllReduce(*common)

@@ -297,7 +297,7 @@ def test_in_a_crowd_a_lost_peer_costs_little_and_a_lost_lane_sends_only_its_grou
     with grouped_run(CROWD, same_start=True, target=16) as run, patch.object(groups, "LARGEST_GROUP", 16):
         world = run.world
         world.until(lambda: run.organiser.head.epoch and run.plan.has_many_groups, within=400)
-        usual = run.measure(1)
+        usual = run.measure(3)  # an audit moves a single commit by seconds
         plain = next(node for node in run.volunteers if node.host.reach != "open")
         world.after(plain, "ready", world.unplug)
         assert world.await_rounds(1) < usual.round_seconds + 2.5

@@ -1,7 +1,7 @@
 """The trusted reducer of a round in groups: it checks the groups' results, combines them, and signs."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Collection, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 from statistics import median_low
 
@@ -10,7 +10,7 @@ import numpy
 from collabopt._util.tasks import Signal
 from collabopt.codecs.aggregators import Floats
 from collabopt.protocol.contact import Contact
-from collabopt.protocol.messages import Cut, Evidence, Part, Reroute, Resume, Sealed
+from collabopt.protocol.messages import Brief, Cut, Evidence, Part, Reroute, Resume, Sealed
 from collabopt.protocol.records import MAX_SECONDS, MIN_WITNESSES, Plan, Seat, digest_of
 from collabopt.protocol.spec import Chunk, Layout
 from collabopt.swarm.allreduce import signatures
@@ -70,13 +70,14 @@ class Root:
         signer: signatures.Signer,
         offload: Offload,
         report: Callable[[Reroute], None],
-        suspects: Collection[str],
+        brief: Brief,
     ) -> None:
         self._plan = plan
         self._layout = layout
         self._mesh = mesh
         self._signer = signer
         self._offload = offload
+        self._lane_seconds = brief.lane_seconds
         self._began = now()
         self._chunks = layout.chunks_in(plan.codec)[0]
         self._contributors = {seat.contact.id for seat in plan.seats if seat.samples}
@@ -91,7 +92,7 @@ class Root:
         certain = {
             (group, shares[lane][int(signer.draw(plan.id, seat.contact.id) * len(shares[lane]))])
             for (group, lane), seat in volunteers.items()
-            if seat.contact.id in suspects
+            if seat.contact.id in brief.suspects
         }
 
         def is_audited(group: int, chunk: int) -> bool:
@@ -268,14 +269,26 @@ class Root:
             held_alone = self._note_held(waiting, step)
             for lane, source, waited in waiting:
                 waited -= queued if source.inputs_awaited(lane.position) else 0.0
-                if waited > LEEWAY * max(plan.seconds / len(lane.share), quickest):
+                allowed = LEEWAY * max(plan.seconds / len(lane.share), quickest)
+                if waited > allowed:
                     source.held += step
                 # Whatever the other lanes show, since they may all be held up.
                 stuck = waited > 3 * plan.seconds + 4 * plan.slack
                 stuck |= source.volunteer is not None and elapsed > 6 * plan.seconds + PATIENCE
-                late = max(source.held, held_alone) > 2 * plan.slack
+                held = source.held
+                if source.is_under_way:
+                    # On a shared uplink chunks come in bursts, so only a wait that is not made up for counts.
+                    behind = now() - began - allowed * (lane.position + 1)
+                    held = min(held, max(waited - allowed, behind)) - self._seconds_to_take_over(lane)
+                late = max(held, held_alone) > 2 * plan.slack
                 if stuck or (late and elapsed > plan.seconds + 2 * plan.slack):
                     self._stop_waiting(lane, source)
+
+    def _seconds_to_take_over(self, lane: _Lane) -> float:
+        """Its rest would cross our link beside that of every lane that we have taken over already."""
+        taken = [each for each in self._lanes for s in each.sources.values() if s.group and not s.volunteer]
+        left = (1 - each.position / len(each.share) for each in (lane, *taken) if each.ended_at is None)
+        return self._lane_seconds * sum(left)
 
     def _note_held(self, waiting: Sequence[tuple[_Lane, LaneSource, float]], seconds: float) -> float:
         """If all that keeps the lanes waiting is one member that sends to us, returns for how long it has."""

@@ -452,7 +452,7 @@ class Rounds:
         for member in attempt.members:
             start = partial(Start, plan=plan.excerpt(member.id)) if member in attempt.excerpted else whole
             if member.id == self._me and plan.lanes:
-                start = partial(Start, plan=plan, suspects=self._volunteers.pick_suspects(attempt))
+                start = partial(Start, plan=plan, brief=self._volunteers.brief(attempt, plan))
             keep_log = lags and (member.trusted or member in carriers)
             member.link.send(start(keep_log=keep_log, duplicates=duplicates.get(member, 0)))
 

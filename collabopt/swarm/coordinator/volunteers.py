@@ -12,8 +12,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from statistics import median_low
 
-from collabopt.protocol.messages import MAX_SUSPECTS, Complaint, Cut, Excluded, Reroute
-from collabopt.protocol.records import Head, Plan, Seat
+from collabopt.protocol.messages import MAX_SUSPECTS, Brief, Complaint, Cut, Excluded, Reroute
+from collabopt.protocol.records import MAX_SECONDS, Head, Plan, Seat
 from collabopt.protocol.spec import Layout
 from collabopt.swarm.allreduce import signatures
 from collabopt.swarm.allreduce.checks import audited_vectors
@@ -61,6 +61,8 @@ class Volunteers:
         self._paces: deque[float] = deque(maxlen=PACE_MEMORY)
         """How many times as long as estimated the last rounds in groups took."""
         self._estimate = 0.0
+        self._alone = 0.0
+        """The seconds that the trusted reducer would need for the round without volunteers."""
         self.banned: list[MemberState] = []
         """For the coordinator to remove."""
 
@@ -107,7 +109,7 @@ class Volunteers:
         )
         if (shape := groups.best_shape(load, list(links.values()))) is None:
             return None
-        alone = (len(parties) - 1) * max(size) / given.reducer_rate
+        alone = self._alone = (len(parties) - 1) * max(size) / given.reducer_rate
         pace = median_low(self._paces or [1.0])
         hope = 1.0 if self._estimate else UNTRIED_PACE
         if hope * pace * shape.seconds > groups.WORTHWHILE * alone / reducers:
@@ -119,13 +121,14 @@ class Volunteers:
         listeners = [member.id for member in members if not parties[member].contributes]
         return groups.arrange(shape, contributors, listeners, [p for p in candidates if p in chosen], gain)
 
-    def pick_suspects(self, attempt: Attempt) -> tuple[str, ...]:
-        """Those that have left an audit unanswered, and are audited in this round for it."""
+    def brief(self, attempt: Attempt, plan: Plan) -> Brief:
+        """Once for each plan in groups. Suspects are those that have left an audit unanswered."""
         conducts = ((m, self._conduct.get(m.account)) for m, seat in attempt.seats.items() if seat.reduces)
         owing = [(m, conduct) for m, conduct in conducts if conduct and conduct.owed_audits][:MAX_SUSPECTS]
         for _, conduct in owing:
             conduct.owed_audits -= 1
-        return tuple(member.id for member, _ in owing)
+        lane_seconds = min(self._alone / (plan.groups * plan.lanes), MAX_SECONDS)
+        return Brief(suspects=tuple(member.id for member, _ in owing), lane_seconds=lane_seconds)
 
     def _place(self, member: MemberState) -> float:
         """By its account, so that joining again draws no new group."""
