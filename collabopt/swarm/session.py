@@ -302,9 +302,9 @@ class Session:
                 start.duplicates,
             )
         if offer and offer.on_plan and seat.samples:
-            # An overlapped member rests once it has that part of the target, and no stranger's claim may cause it.
-            believed = sum(each.samples for each in plan.seats if each.trusted or each is seat)
-            offer.on_plan(seat.samples / believed)
+            # Under overlap it rests at that part of the target, which no one stranger's claim may lessen.
+            strangers = (each.samples for each in plan.seats if not each.trusted and each is not seat)
+            offer.on_plan(seat.samples / (plan.samples - max(strangers, default=0)))
         fraction = plan.fraction_of(seat)
         contribution = offer.contribution(fraction) if offer and seat.samples else None
         if sync:

@@ -7,7 +7,17 @@ from collections.abc import Callable
 from functools import partial
 from math import inf
 
-from collabopt.protocol.messages import Brief, Complaint, Done, Magnitude, Part, Reroute, Resume, Sealed, Signed
+from collabopt.protocol.messages import (
+    Brief,
+    Complaint,
+    Done,
+    Magnitude,
+    Part,
+    Reroute,
+    Resume,
+    Sealed,
+    Signed,
+)
 from collabopt.protocol.records import Plan, Seat, digest_of
 from collabopt.protocol.spec import Layout
 from collabopt.swarm.allreduce import signatures
@@ -59,7 +69,9 @@ class GroupedAllReduce:
         self.flush_seconds = flush_seconds(self._size, plan)
         self._trusted = plan.reducers_of(0)[0]
         self._volunteers = {each.reduces[1]: each for each in plan.reducers_of(seat.group) if each.reduces}
-        self._root = Root(plan, layout, mesh, signer, offload, report, brief) if seat.share and brief else None
+        self._root = (
+            Root(plan, layout, mesh, signer, offload, report, brief) if seat.share and brief else None
+        )
         self._relay = Relay(plan, layout, *seat.reduces, mesh, signer, report) if seat.reduces else None
         self._magnitude: Magnitude | None = None
         self._unanswered: dict[int, tuple[Signed, Payload]] = {}

@@ -65,6 +65,8 @@ class _Sender:
     link: Link | None = None
     inputs: dict[int, Input] = field(default_factory=dict)
     arrivals: list[float] = field(default_factory=list)
+    chunk_began: int = 0
+    """The bytes that its link had brought before the chunk under way."""
     ended: bool = False
     ignored: bool = False
     """Its chunks no longer count, and it still gets the results."""
@@ -76,6 +78,15 @@ class _Sender:
     @property
     def complete(self) -> bool:
         return len(self.arrivals) == len(self.chunks)
+
+    @property
+    def progress(self) -> float:
+        """In chunks, with the one under way, which may be all that there is."""
+        if self.link is None or self.complete:
+            return len(self.arrivals)
+        chunk = self.chunks[len(self.arrivals)]
+        part = (self.link.bytes_received - self.chunk_began) / codec_for(chunk.codec).max_bytes(chunk.numel)
+        return len(self.arrivals) + min(part, 1.0)
 
 
 class Reducer:
@@ -146,7 +157,7 @@ class Reducer:
             self._listeners.append(link)
             _send(link, results[resume.chunk - self._share.start if resume else 0 :])
         if (sender := self._senders.get(link.remote)) is not None:
-            sender.link, sender.arrivals = link, [now()] * first
+            sender.link, sender.arrivals, sender.chunk_began = link, [now()] * first, link.bytes_received
             try:
                 await self._collect(sender, link)
             except PeerError as error:
@@ -188,6 +199,7 @@ class Reducer:
             if position >= self._position and not sender.ignored:
                 sender.inputs[position] = found
             sender.arrivals.append(now())
+            sender.chunk_began = link.bytes_received
             opening = received < self._opening or position < MIN_WINDOW_CHUNKS
             received += len(payload)
             if received >= MIN_BURST_BYTES and sender.id != self._mesh.me:
@@ -341,7 +353,7 @@ class Reducer:
         plan, active, elapsed = self._plan, self._active(), now() - self._began
         if not self._missing:
             return
-        arrived = sum(len(sender.arrivals) for sender in active) / (len(active) * len(self._chunks))
+        arrived = sum(sender.progress for sender in active) / (len(active) * len(self._chunks))
         behind = elapsed - arrived * plan.seconds
         for sender in list(self._missing):
             slack = plan.slack + (TRUSTED_SLACK + 2 * plan.seconds if sender.seat.trusted else 0.0)

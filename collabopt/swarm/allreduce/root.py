@@ -276,10 +276,13 @@ class Root:
                 stuck = waited > 3 * plan.seconds + 4 * plan.slack
                 stuck |= source.volunteer is not None and elapsed > 6 * plan.seconds + PATIENCE
                 held = source.held
-                if source.is_under_way:
+                if source.volunteer is not None and source.has_delivered:
                     # On a shared uplink chunks come in bursts, so only a wait that is not made up for counts.
                     behind = now() - began - allowed * (lane.position + 1)
-                    held = min(held, max(waited - allowed, behind)) - self._seconds_to_take_over(lane)
+                    held, peer = min(held, max(waited - allowed, behind)), source.volunteer.contact.id
+                    if held > 2 * plan.slack:  # it may keep its lane, but not for free
+                        self.findings.held[peer] = self.findings.held.get(peer, 0.0) + step
+                    held -= self._seconds_to_take_over(lane)
                 late = max(held, held_alone) > 2 * plan.slack
                 if stuck or (late and elapsed > plan.seconds + 2 * plan.slack):
                     self._stop_waiting(lane, source)

@@ -165,9 +165,9 @@ class LaneSource:
     # The lane's side
 
     @property
-    def is_under_way(self) -> bool:
-        """Its volunteer has begun to deliver."""
-        return self.volunteer is not None and self._received > 0
+    def has_delivered(self) -> bool:
+        """Any result has come from its volunteer."""
+        return self._received > 0
 
     def has(self, position: int) -> bool:
         if position < self._taken:

@@ -1,5 +1,6 @@
 """What the coordinator records of one attempt, and what follows from that. No I/O and no clock."""
 
+from bisect import bisect
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -19,7 +20,7 @@ from collabopt.swarm.timeouts import PATIENCE, TRUSTED_SLACK
 
 
 class Backlog(NamedTuple):
-    """What an aborted exchange or a lost lane leaves under way. The next call and its answers queue there."""
+    """What an aborted exchange or a lost lane leaves under way. The next call queues behind it."""
 
     until: float = -inf
     culprit: MemberState | None = None
@@ -57,6 +58,8 @@ class Attempt:
     """Listeners that had yet to get the last result when the plan was made."""
     welcome: float = 0.0
     """How much longer the next call waits for them."""
+    suspects: tuple[str, ...] = ()
+    """The volunteers that are audited for certain."""
     excerpted: set[MemberState] = field(default_factory=set)
     """Those that have been sent only their part of the plan."""
     disputes: dict[MemberState, dict[MemberState, None]] = field(default_factory=dict)
@@ -114,13 +117,15 @@ class Attempt:
             return self.backlog
         return Backlog(at + flush_seconds(size_of(self.layout, self.plan.codec), self.plan), culprit)
 
+    def excused(self) -> list[MemberState]:
+        return [m for m in self.members if not m.trusted and self.backlog.excuses(m, self.called_at)]
+
     def cleared_at(self) -> float:
-        """The backlog is over once most of the untrusted members that it excuses have answered."""
+        """The backlog is over once half of the untrusted members that it excuses have answered."""
         if self.backlog.until <= self.called_at:
             return self.called_at
-        excused = [m for m in self.members if not m.trusted and self.backlog.excuses(m, self.called_at)]
-        answers = sorted(self.ready_at.get(member, inf) for member in excused)
-        return min(answers[len(answers) // 2], self.backlog.until) if answers else self.called_at
+        answers = sorted(self.ready_at.get(member, inf) for member in self.excused())
+        return min(answers[(len(answers) - 1) // 2], self.backlog.until) if answers else self.called_at
 
     def stragglers(self, at: float) -> list[MemberState]:
         """The awaited, if the attempt can go on without them and has waited long enough."""
@@ -177,6 +182,7 @@ class Delivery:
     plan: Plan
     head: Head
     digest: bytes
+    committed_at: float
     pending: dict[MemberState, None]
     arrivals: list[float]
     """When each listener so far had the result, in order."""
@@ -201,11 +207,19 @@ class Delivery:
         late = sum(seats[member].group == group for member in self.pending)
         return lost_a_lane or 2 * late > len(self.plan.members_of(group))
 
+    def shared_seconds(self) -> float:
+        """If several are late they share the uplink, and may need as long again as the first half did."""
+        if (half_at := self.half_at) is None or self.plan.lanes or self.plan.stagger:
+            return 0.0
+        planned = max(self.attempt.started_at + self.plan.seconds, half_at)
+        late = len(self.pending) + len(self.arrivals) - bisect(self.arrivals, planned + self.plan.slack)
+        return max(2 * half_at - self.committed_at - planned, 0.0) if late > 1 else 0.0
+
     def deadline(self) -> float:
         planned = self.attempt.started_at + self.plan.seconds
         if (half_at := self.half_at) is None:
             return planned + 3 * self.plan.seconds + PATIENCE
-        usual = max(planned, half_at + 0.75 * self.plan.stagger) + self.plan.slack
+        usual = max(planned, half_at + 0.75 * self.plan.stagger) + self.plan.slack + self.shared_seconds()
         if self.told_at is not None:
             usual = max(usual, self.told_at + self.plan.slack)
         elif self.plan.has_many_groups:

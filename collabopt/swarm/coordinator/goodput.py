@@ -37,6 +37,8 @@ class Conditions(NamedTuple):
     """The seconds of a round that are not its exchange."""
     chunks: float = inf
     """In a contribution. One chunk's result comes back only after it has gone, so few overlap little."""
+    timed: bool = True
+    """Otherwise `gathering` is only the least that it can be."""
 
     def both_ways(self, up: float, down: float) -> float:
         return max(up, down) + min(up, down) / self.chunks
@@ -139,7 +141,7 @@ def left_out(candidates: Sequence[Candidate], given: Conditions, min_peers: int)
             shared = max(fitted.reducer_seconds * count / len(order), needed) + NEGLIGIBLE_SECONDS
             options[count] = speeds[count - 1], given.gathering + max(shared, own[order[count - 1]])
     trusted = [candidate for candidate in candidates if candidate.vouched_for]
-    if min_peers <= len(trusted) < least and given.gathering:
+    if min_peers <= len(trusted) < least and given.timed:
         alone = fit([candidate.link for candidate in trusted], given)
         period = given.gathering + max([alone.reducer_seconds, *alone.own_seconds]) + NEGLIGIBLE_SECONDS
         ranked = [(candidates[index], own[index]) for index in order]

@@ -45,6 +45,7 @@ class Loading:
                 free, member.loading_since = free - 1, now()
             member.told_head, member.suspended = head, False
             own = member.head
+            member.has_fetched |= own != head
             overruled = own if own and head and best_history([head, own]) != head else None
             # A trusted member's word decides, so it waits for no stranger.
             others = () if member.trusted or own == head else carriers

@@ -61,6 +61,8 @@ class MemberState:
     dialable: bool | None = None
     commits_sent: int = 0
     told_head: Head | str | None = "nothing"
+    has_fetched: bool = False
+    """It has been sent to a donor."""
     told_tally: Tally | None = None
     loss: float | None = None
     worked_at: float = -inf
@@ -81,6 +83,8 @@ class MemberState:
     direct_rounds: int = 0
     """For so many more, the trusted reducer serves it, and so sees whether it keeps up."""
     times_direct: int = 0
+    silent_at: float = -inf
+    """When we last missed its heartbeats."""
 
     # Its link
     probed: Bandwidth = UNMEASURED
@@ -254,11 +258,14 @@ class MemberState:
 
 
 class _Departed(NamedTuple):
-    left_at: float
+    """What is kept of a `MemberState`, by the same names."""
+
     probed: Bandwidth
     bandwidth: Bandwidth
     idle_rounds: int
     holds_paid_at: float
+    direct_rounds: int
+    times_direct: int
 
 
 class MemberTable:
@@ -267,7 +274,7 @@ class MemberTable:
     def __init__(self, journal: Journal) -> None:
         self.journal = journal
         self.members: dict[str, MemberState] = {}
-        self._departed: dict[str, _Departed] = {}
+        self._departed: dict[str, tuple[float, _Departed]] = {}
         self._audited: Head | None = None
         self._recent: dict[Head, float] = {}
         """The last few heads, and when each was passed."""
@@ -341,21 +348,21 @@ class MemberTable:
     def add(self, member: MemberState) -> None:
         """Connecting anew does not make an untrusted member a newcomer, with all that those are allowed."""
         self.members[member.id] = member
-        past = self._departed.pop(member.account, None)
-        if past is not None and member.joined_at < past.left_at + REMEMBERED_SECONDS:
-            _, member.probed, member.bandwidth, member.idle_rounds, member.holds_paid_at = past
+        left_at, past = self._departed.pop(member.account, (-inf, None))
+        if past is not None and member.joined_at < left_at + REMEMBERED_SECONDS:
+            vars(member).update(past._asdict())
 
     def remove(self, member: MemberState, at: float) -> None:
         """A stay in which it has only fetched counts as a missed round, or each return would be free."""
         del self.members[member.id]
         if not member.trusted:
-            if member.trains and not member.counted and member.told_head != "nothing":
+            if member.has_fetched and not member.counted:
                 member.idle_rounds += 1
                 if member.idle_rounds > FREE_ROUNDS and self.is_fed(member, at):
-                    self.charge(member, min(RESULTS_IN_A_STATE * self.result_seconds, at - member.joined_at), at)
-            self._departed[member.account] = _Departed(
-                at, member.probed, member.bandwidth, member.idle_rounds, member.holds_paid_at
-            )
+                    self.charge(
+                        member, min(RESULTS_IN_A_STATE * self.result_seconds, at - member.joined_at), at
+                    )
+            self._departed[member.account] = at, _Departed(*(getattr(member, f) for f in _Departed._fields))
             if len(self._departed) > MAX_RECORDS:
                 del self._departed[next(iter(self._departed))]
         self.penalties.pardon("bad_input", member.id)

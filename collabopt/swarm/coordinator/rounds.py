@@ -5,6 +5,7 @@ Handlers only record and send. Whoever owns this calls `advance` after any event
 
 from collections.abc import Collection
 from functools import cache, partial
+from math import inf
 from statistics import median_high
 
 from collabopt._util.backoff import backoff
@@ -493,8 +494,8 @@ class Rounds:
         plan = planned.amended(amended)
         self._volunteers.review(self._last)  # for complaints that came after this plan
         self._attempt, self._last, self._failures = None, attempt, 0
-        lost = next(iter(attempt.reroutes), None)
-        self._backlog = attempt.backlog_after(now(), lost) if lost else Backlog()
+        culprit = next((m for m in attempt.reroutes if m not in attempt.lacked and not cuts), None)
+        self._backlog = attempt.backlog_after(now(), culprit) if attempt.reroutes else Backlog()
         granted = {member: seat.samples for member, seat in zip(attempt.seats, plan.seats, strict=True)}
         figures = pooled((granted.get(m, 0), ready.figures) for m, ready in attempt.ready.items())
         commit = Commit(attempt=attempt.number, digest=digest, figures=figures, amended=amended)
@@ -538,10 +539,11 @@ class Rounds:
 
 
 def _allowed_link(member: MemberState, usual: Bandwidth) -> Bandwidth:
-    """One that has a seat because its poor probe is doubted gets no time on that probe's account."""
+    """One whose poor probe is doubted, or that has had none, gets the time of a link like the others'."""
     if member.trusted:
         return member.probed
-    return Bandwidth(*map(max, member.probed, map(min, member.bandwidth, (rate / ALIKE for rate in usual))))
+    hoped = (min(rate or inf, like / ALIKE) for rate, like in zip(member.bandwidth, usual, strict=True))
+    return Bandwidth(*map(max, member.probed, hoped))
 
 
 def _can_upload_first(attempt: Attempt, parties: dict[MemberState, planner.Party]) -> bool:

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Collection, Sequence
 from functools import lru_cache
 from math import inf
-from statistics import median_low
+from statistics import median_high, median_low
 from typing import get_args
 
 from collabopt.protocol.messages import Excluded
@@ -77,7 +77,9 @@ class Seating:
     def gathering(self) -> float:
         """The seconds of a round that are not its exchange. Until one is timed, a trusted member's batch."""
         trusted = (m for m in self._table.members.values() if m.trusted and m.trains)
-        return self._gathering or max((m.progress.batch_seconds for m in trusted if m.progress), default=0.0)
+        return self._gathering or median_high(
+            [m.progress.batch_seconds for m in trusted if m.progress] or [0.0]
+        )
 
     def note_gathering(self, seconds: float) -> None:
         """The first round's includes the wait for peers, and one pause must not pass for the run's pace."""
@@ -89,7 +91,9 @@ class Seating:
         links = [member.probed for member in self._table.members.values()] or [UNMEASURED]
         probed = min(max(link.up for link in links), max(link.down for link in links))
         rate = reducers * self.reducer_rate.estimate(probed)
-        return goodput.Conditions(_sizes(layout, senders), rate, self.gathering, _chunks(layout))
+        return goodput.Conditions(
+            _sizes(layout, senders), rate, self.gathering, _chunks(layout), self._timed > 1
+        )
 
     def links_are_quick(self) -> bool:
         """Whether no trusted member's heartbeats should ever queue for long."""
@@ -120,6 +124,8 @@ class Seating:
             return
         self._review_at = now() + REVIEW_SECONDS
         trainers = [m for m in table.members.values() if m.trains and not m.stands("idle")]
+        for member in trainers if table.duty == "reduce" else ():
+            member.silent_at = now() if self.is_silent(member, 0.0) else member.silent_at
         debtors = sorted(
             (m for m in trainers if table.debt_of(m, now())), key=lambda m: table.debt_of(m, now())
         )

@@ -7,6 +7,7 @@ from collabopt.protocol.messages import Delivered, Excluded
 from collabopt.protocol.records import MAX_SECONDS, Head, Plan
 from collabopt.swarm.coordinator import planner
 from collabopt.swarm.coordinator.attempt import Attempt, Delivery
+from collabopt.swarm.coordinator.goodput import NEGLIGIBLE_SECONDS
 from collabopt.swarm.coordinator.members import FREE_ROUNDS, MemberState, MemberTable
 from collabopt.swarm.coordinator.monitor import RoundMonitor
 from collabopt.swarm.coordinator.seating import Seating
@@ -16,6 +17,8 @@ from collabopt.swarm.rpc.probe import Bandwidth
 
 SLACK_SECONDS, SLACK_OF_ROUND, LONGEST_ROUND_TRIP = 0.8, 0.08, 0.5
 """An untrusted member may be late by the first, that much of a round, and two round trips."""
+BEARABLE_GOODPUT = 0.9
+"""Of what the run would make without a member, it must make so much with it."""
 TOLD_ROUNDS = 6
 """One that follows so many rounds and counts in none is told, though it may cost too little to sit out."""
 LOSS_MEMORY = 0.7
@@ -37,6 +40,10 @@ class RoundTimer:
         """What the last results took, if they had the links to themselves."""
         self._delivery: Delivery | None = None
         self._delivered_at = now()
+        self._waits: dict[MemberState, tuple[float, float]] = {}
+        """For each member alone, since the last commit: all the seconds, and those that were excused."""
+        self._too_costly: set[MemberState] = set()
+        """Those whose waits outweighed their samples in the last round."""
         self._retrying = self._exchanging = self._losses = 0.0
 
     def slack(self, members: Iterable[MemberState]) -> float:
@@ -62,7 +69,8 @@ class RoundTimer:
 
     def answered(self, attempt: Attempt) -> None:
         """The grace is for a batch under way, so it excuses only a member that then has samples."""
-        if (culprit := attempt.backlog.culprit) is not None:
+        # One other volunteer's answer is too little to go by, since it could be late on purpose.
+        if (culprit := attempt.backlog.culprit) and len(attempt.excused()) > 1:
             self._table.charge(culprit, attempt.cleared_at() - attempt.called_at - attempt.grace, now())
         if len(attempt.ready_at) > 1:
             *_, before, at = attempt.ready_at.values()
@@ -70,6 +78,8 @@ class RoundTimer:
             if member in attempt.ready and not attempt.backlog.excuses(member, at):
                 excused = attempt.called_at + attempt.grace if attempt.ready[member].samples else before
                 self._table.charge(member, at - max(before, excused), now())
+                if not attempt.claimed.get(member):  # or it is only ending the batch that the call found
+                    self._note_wait(member, at - before, at - excused)
 
     def note_cut(self, attempt: Attempt, member: MemberState, at_least: float) -> None:
         """A member that has merely gone has cost nothing, unless the reducers were left waiting."""
@@ -97,7 +107,7 @@ class RoundTimer:
         listeners = [member for member in attempt.members if attempt.seats[member].listens]
         arrivals = sorted(attempt.done_at[m] for m in listeners if m in attempt.done)
         pending = dict.fromkeys(m for m in listeners if m not in attempt.done)
-        self._delivery = Delivery(attempt, plan, plan.head_after(digest), digest, pending, arrivals)
+        self._delivery = Delivery(attempt, plan, plan.head_after(digest), digest, now(), pending, arrivals)
         for member in listeners:
             member.receiving = attempt.number
             if member in attempt.done:
@@ -106,14 +116,34 @@ class RoundTimer:
             self._end_delivery()
 
     def _credit(self, attempt: Attempt, plan: Plan) -> None:
-        """By its part of the samples, and no more than a typical one, so that a lie buys no patience."""
-        usual = median_low(seat.samples for seat in plan.seats if seat.samples)
-        period = self._seating.gathering + now() - attempt.started_at
+        """By its part of the samples, and no more than a typical one, so that a lie buys no patience.
+
+        Seats go by estimates. One whose waits outweigh its samples after all pays for excused ones too.
+        """
+        table, usual = self._table, median_low(seat.samples for seat in plan.seats if seat.samples)
+        period, seconds = self._seating.gathering + now() - attempt.started_at, now() - self.began
+        last_up, held_alone = _furthest(_held(attempt))
+        if (laggard := attempt.seated(last_up)) is not None:
+            self._note_wait(laggard, held_alone, now() - attempt.started_at - plan.seconds)
+        waits, costly_before, self._waits, self._too_costly = self._waits, self._too_costly, {}, set()
+        # As with seats, or a few on quick links could have the run to themselves.
+        absent = sum(table.sits_out(member, now()) for member in table.members.values())
+        can_spare_one = plan.contributors > max(absent + 2, table.min_peers())
         for member, seat in zip(attempt.seats, plan.seats, strict=True):
             if seat.samples and not member.trusted and not seat.missed:
-                self._table.penalties.credit(
-                    member.account, period * min(seat.samples, usual) / plan.samples / 2
-                )
+                part = seat.samples / plan.samples
+                waited, excused = waits.get(member, (0.0, 0.0))
+                if seconds - waited + NEGLIGIBLE_SECONDS >= BEARABLE_GOODPUT * (1 - part) * seconds:
+                    table.penalties.credit(member.account, period * min(part, usual / plan.samples) / 2)
+                elif can_spare_one:
+                    self._too_costly.add(member)
+                    if member in costly_before:  # the seats have been reviewed since, and have kept it
+                        table.charge(member, excused - part * seconds, now())
+
+    def _note_wait(self, member: MemberState, seconds: float, overdue: float) -> None:
+        """The run has waited so long for that member alone, and ended up so far behind the grace or plan."""
+        waited, excused = self._waits.get(member, (0.0, 0.0))
+        self._waits[member] = waited + seconds, excused + max(seconds - max(overdue, 0.0), 0.0)
 
     def _charge_the_idle(self, attempt: Attempt, plan: Plan) -> None:
         """Where the reducers' links set the pace, a member that only takes results slows the rest."""
@@ -150,7 +180,10 @@ class RoundTimer:
         self._note_received(delivery, member, digest)
         if not delivery.pending and delivery.waited_since is not None and delivery.arrivals:
             planned = delivery.attempt.started_at + delivery.plan.seconds
-            self._note_late(delivery, member, max(delivery.waited_since, delivery.arrivals[-1], planned))
+            since = max(delivery.waited_since, delivery.arrivals[-1])
+            self._note_late(delivery, member, max(since, planned))
+            if not delivery.attempt.seats[member].group:
+                self._note_wait(member, now() - since, now() - planned)
         if digest is not None:
             delivery.arrivals.append(now())
             delivery.attempt.done_at[member] = now()
@@ -192,7 +225,7 @@ class RoundTimer:
             self._tell_the_late(delivery)  # which gives them time to leave their volunteers
         if delivery is not None and now() > delivery.deadline():
             if delivery.waited_since is not None and delivery.half_at is not None:
-                since = max(delivery.waited_since, delivery.arrivals[-1])
+                since = max(delivery.waited_since, delivery.arrivals[-1]) + delivery.shared_seconds()
                 for member in delivery.pending:
                     self._note_late(delivery, member, since)
             for member in delivery.pending:

@@ -122,13 +122,13 @@ class Volunteers:
         return groups.arrange(shape, contributors, listeners, [p for p in candidates if p in chosen], gain)
 
     def brief(self, attempt: Attempt, plan: Plan) -> Brief:
-        """Once for each plan in groups. Suspects are those that have left an audit unanswered."""
+        """Suspects are those that have left an audit unanswered."""
         conducts = ((m, self._conduct.get(m.account)) for m, seat in attempt.seats.items() if seat.reduces)
-        owing = [(m, conduct) for m, conduct in conducts if conduct and conduct.owed_audits][:MAX_SUSPECTS]
-        for _, conduct in owing:
-            conduct.owed_audits -= 1
+        attempt.suspects = tuple(m.id for m, conduct in conducts if conduct and conduct.owed_audits)[
+            :MAX_SUSPECTS
+        ]
         lane_seconds = min(self._alone / (plan.groups * plan.lanes), MAX_SECONDS)
-        return Brief(suspects=tuple(member.id for member, _ in owing), lane_seconds=lane_seconds)
+        return Brief(suspects=attempt.suspects, lane_seconds=lane_seconds)
 
     def _place(self, member: MemberState) -> float:
         """By its account, so that joining again draws no new group."""
@@ -195,7 +195,7 @@ class Volunteers:
         attempt.disputes.setdefault(member, {})[volunteer] = None
 
     def review(self, attempt: Attempt | None) -> None:
-        """Before the next plan. One that differs with most of its volunteers is itself the likelier cause."""
+        """Before the next plan. One that fell silent or blames most volunteers is the likelier cause."""
         if attempt is None or attempt.plan is None:
             return
         present = self._table.members
@@ -203,7 +203,8 @@ class Volunteers:
             unseen = (m for m in volunteers if m not in attempt.reroutes or attempt.lacked.get(m) is member)
             if accused := [m for m in unseen if present.get(m.id) is m]:
                 member.send_direct()
-                if len(accused) <= (attempt.plan.lanes + 1) // 2 and member.good_rounds >= EARNING_ROUNDS:
+                credible = member.good_rounds >= EARNING_ROUNDS and member.silent_at < attempt.started_at
+                if credible and len(accused) <= (attempt.plan.lanes + 1) // 2:
                     self._disputes[member] = accused
         attempt.disputes = {}
 
@@ -239,6 +240,7 @@ class Volunteers:
                 continue
             if (reroute := attempt.reroutes.get(member)) is None:
                 if conduct := self._conduct.get(member.account):
+                    conduct.owed_audits -= member.id in attempt.suspects
                     conduct.strikes = max(conduct.strikes - 1 / FORGIVING_ROUNDS, 0.0)
                     if not conduct.strikes:
                         del self._conduct[member.account]
@@ -246,7 +248,9 @@ class Volunteers:
             member.good_rounds = 0
             member.doubted.set()
             if reroute.fault == "failed" and not lost[seat.reduces[0]] and member not in disputed:
-                self._strike(member, 1, at)
+                lacked = attempt.lacked.get(member)
+                if lacked is None or self._hears(lacked, member):
+                    self._strike(member, 1, at)
 
     def _settle_disputes(self, whole: set[MemberState], at: float) -> None:
         """A member that has counted since was alive and in time, so the volunteer is the likelier cause."""
@@ -255,11 +259,17 @@ class Volunteers:
             if member in whole or self._table.members.get(member.id) is not member:
                 del self._disputes[member]
             for volunteer in accused if member in whole else ():
-                if volunteer not in struck and member.account not in self._of(volunteer).accusers:
-                    self._of(volunteer).accusers.add(member.account)
+                if volunteer not in struck and self._hears(member, volunteer):
                     struck[volunteer] = None
         for volunteer in struck:
             self._strike(volunteer, 1, at)
+
+    def _hears(self, accuser: MemberState, volunteer: MemberState) -> bool:
+        """True only the first time that the two differ."""
+        accusers = self._of(volunteer).accusers
+        is_new = accuser.account not in accusers
+        accusers.add(accuser.account)
+        return is_new
 
     def _of(self, member: MemberState) -> _Conduct:
         """The oldest records make room."""
