@@ -150,6 +150,31 @@ def test_one_that_keeps_failing_its_group_may_not_reduce_and_is_told(lie):
         assert not world.events("banned")
 
 
+def test_one_that_has_evaded_an_audit_is_audited_again_for_certain():
+    with Liars() as liars, grouped_run(LIGHT) as run:
+        world = run.world
+        run.until_grouped()
+        liar = run.reducers[0]
+        liars.lies[liar.name], liar.odd = "evades", True
+        with patch("collabopt.swarm.allreduce.root.audit_chance", lambda plan: 1.0):
+            world.until(lambda: world.sent("reroute", to=liar))
+        with patch("collabopt.swarm.allreduce.root.audit_chance", lambda plan: 0.0):
+            world.until(lambda: world.warned("may not reduce for others") == {liar.name}, within=60)
+
+
+@pytest.mark.parametrize(("pause", "keeps_lane"), [(3.0, True), (4.5, False)])
+def test_a_lane_that_comes_in_bursts_is_taken_over_only_if_that_is_quicker(pause, keeps_lane):
+    with grouped_run(Scale(12, 3, 24, organiser=(2 * MBIT,) * 2, link=(8 * MBIT, 40 * MBIT))) as run:
+        world = run.world
+        run.until_grouped(within=300)
+        world.await_rounds(1)
+        busy, since = run.reducers[0], world.now
+        pauses = world.after(busy, "reduced", lambda _: world.freeze(busy, pause), times=3)
+        world.await_rounds(1)
+        assert pauses.fired >= 2
+        assert bool(world.sent("reroute", since=since)) != keeps_lane
+
+
 def test_a_lie_that_no_audit_sees_is_no_larger_than_a_contribution(monkeypatch):
     monkeypatch.setattr("collabopt.swarm.allreduce.root.audit_chance", lambda plan: 0.0)
     with Liars() as liars, grouped_run(LIGHT) as run:
@@ -186,7 +211,8 @@ def test_one_member_cannot_have_an_honest_reducer_barred_or_banned():
         assert not world.events("banned")
 
 
-def test_nor_can_one_that_hangs_up_on_it_under_a_mean():
+@pytest.mark.parametrize("reconnects", [False, True], ids=["stays", "reconnects"])
+def test_nor_can_one_that_hangs_up_on_it_under_a_mean(reconnects):
     with grouped_run(LIGHT._replace(reachable=7), aggregator="mean") as run:
         world = run.world
         run.until_grouped()
@@ -197,7 +223,10 @@ def test_nor_can_one_that_hangs_up_on_it_under_a_mean():
             stream.reset() if stream.remote == victim.name else stream.transmit(parts)
 
         world.instead_of(accuser, "signed", hang_up_on_one, times=float("inf"))
-        world.await_rounds(20)
+        for _ in range(10):
+            if reconnects:  # so that it always seems a newcomer
+                world.cut(accuser, run.organiser)
+            world.await_rounds(3 if reconnects else 2)
         assert len(world.sent("reroute", to=accuser)) >= 3
         assert not world.warned("may not reduce")
 

@@ -26,7 +26,7 @@ from collabopt.swarm.run_file import visiting
 from tests.sim.churn import Crowd, measure_churn
 from tests.sim.owned import framed
 from tests.sim.public import MBIT, PublicWorld
-from tests.sim.public_storms import SEEDS_A_SETTING, StormViolation, simulate_public
+from tests.sim.public_storms import GOODPUT, SEEDS_A_SETTING, StormViolation, simulate_public
 from tests.sim.recipe import RUN_ID, Recipe
 from tests.swarm.test_watching import Watcher
 
@@ -149,6 +149,23 @@ def test_a_trusted_trainer_does_not_go_on_alone_because_the_others_have_yet_to_g
     trusted = Candidate(Bandwidth(1e6, 1e6), 16.0, True, False, vouched_for=True, claimed=3.0)
     others = [Candidate(Bandwidth(2e3, 2e3), 1.0, False, True, claimed=3.0)] * 2
     assert len(left_out([trusted, *others], Conditions({"none": SIZES["none"]}, 1e6, 10.0), 1)) < 2
+
+
+@pytest.mark.parametrize(("timed", "out"), [(False, 0), (True, 4)])
+def test_nor_does_it_before_a_round_has_shown_how_long_gathering_takes(timed, out):
+    trusted = Candidate(Bandwidth(0.0, 0.0), 1.0, True, False, vouched_for=True, claimed=3.0)
+    others = [Candidate(Bandwidth(1e3, 1e3), 1.0, False, False, claimed=3.0)] * 4
+    given = Conditions({"none": SIZES["none"]}, 1e6, 0.5, timed=timed)
+    assert len(left_out([trusted, *others], given, 1)) == out
+
+
+def test_the_volunteer_that_does_most_of_the_work_is_not_charged_for_ending_its_batch():
+    with public_world(25, aggregator="mean") as world:
+        world.open_run(3, batch=4, batch_seconds=0.5)
+        node = world.add_volunteer(batch=128, batch_seconds=2.0)
+        world.await_rounds(2)
+        since, span = world.now, world.measure(40)
+        assert world.counted(node, since) == span.rounds > 8
 
 
 @pytest.mark.parametrize(("rate", "speed", "out"), [(7e3, 1.0, {3}), (16e3, 0.05, set())])
@@ -455,6 +472,15 @@ def test_no_plan_waits_for_one_whose_probe_has_failed_since_the_call():
 def test_a_probe_that_makes_a_volunteer_late_does_not_earn_it_another():
     world = simulate_public(3362).world
     assert all(event.peer.endswith("odd") for event in world.events("excluded"))
+
+
+@pytest.mark.parametrize(
+    "seed",
+    [3528, 7438, 7731, 9120],
+    ids=["a_boaster_under_overlap", "shared_downloads", "one_slow_chunk", "a_seat_that_costs_too_much"],
+)
+def test_the_run_keeps_its_goodput_with(seed):
+    assert simulate_public(seed).goodput >= GOODPUT
 
 
 @pytest.mark.parametrize("setting", [0, 1, 3, 12])

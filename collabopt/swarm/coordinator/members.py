@@ -415,9 +415,11 @@ class MemberTable:
             if member.strikes >= 4 and member is not coordinator:
                 self.bench(member, at)
 
-    def charge(self, member: MemberState, wasted: float, at: float) -> None:
+    def charge(self, member: MemberState, wasted: float, at: float, *, habitual: bool = False) -> None:
         """The run has waited so long for this member alone. It counts only against an untrusted one."""
-        if not member.trusted and wasted > 0 and self.penalties.charge(member.account, at, wasted):
+        if member.trusted or wasted <= 0:
+            return
+        if self.penalties.charge(member.account, at, wasted, habitual=habitual):
             self.announce_debt(self.members.get(member.id, member), at)  # it may have connected anew
 
     def announce_debt(self, member: MemberState, at: float) -> None:

@@ -51,11 +51,11 @@ class PenaltyTracker:
         record.until = at + (seconds := backoff(record.count, *PENALTIES[offence]))
         return seconds
 
-    def charge(self, name: str, at: float, wasted: float) -> float:
+    def charge(self, name: str, at: float, wasted: float, *, habitual: bool = False) -> float:
         """The run has waited so long for this peer alone. Returns the seconds that it now sits out."""
         record, (fewest, most) = self._record("delay", name), PENALTIES["delay"]
         longest = 2 * self.round_seconds + LONGEST_SILENCE if self.round_seconds else inf
-        if DELAY_SHARE * fewest / 2 <= wasted <= longest and at >= record.free_at:
+        if DELAY_SHARE * fewest / 2 <= wasted <= longest and at >= record.free_at and not habitual:
             record.free_at = at + max(MISHAP_SECONDS, MISHAP_FACTOR * wasted)
             return 0.0
         record.paid_at = min(max(record.paid_at, at) + wasted / DELAY_SHARE, at + most)

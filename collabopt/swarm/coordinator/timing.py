@@ -128,17 +128,17 @@ class RoundTimer:
         waits, costly_before, self._waits, self._too_costly = self._waits, self._too_costly, {}, set()
         # As with seats, or a few on quick links could have the run to themselves.
         absent = sum(table.sits_out(member, now()) for member in table.members.values())
-        can_spare_one = plan.contributors > max(absent + 2, table.min_peers())
+        most_remain = plan.contributors > absent + 2
         for member, seat in zip(attempt.seats, plan.seats, strict=True):
             if seat.samples and not member.trusted and not seat.missed:
                 part = seat.samples / plan.samples
                 waited, excused = waits.get(member, (0.0, 0.0))
                 if seconds - waited + NEGLIGIBLE_SECONDS >= BEARABLE_GOODPUT * (1 - part) * seconds:
                     table.penalties.credit(member.account, period * min(part, usual / plan.samples) / 2)
-                elif can_spare_one:
+                elif plan.contributors > table.min_peers():
                     self._too_costly.add(member)
-                    if member in costly_before:  # the seats have been reviewed since, and have kept it
-                        table.charge(member, excused - part * seconds, now())
+                    if most_remain and member in costly_before:  # a review of the seats has kept it
+                        table.charge(member, excused - part * seconds, now(), habitual=True)
 
     def _note_wait(self, member: MemberState, seconds: float, overdue: float) -> None:
         """The run has waited so long for that member alone, and ended up so far behind the grace or plan."""
