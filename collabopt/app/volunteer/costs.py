@@ -20,7 +20,7 @@ from collabopt.swarm.allreduce.chunks import size_of
 from collabopt.swarm.coordinator import groups
 from collabopt.swarm.coordinator.goodput import BUDGET_SECONDS, Size
 from collabopt.swarm.coordinator.loading import LOADERS
-from collabopt.swarm.coordinator.members import PROBE_SECONDS
+from collabopt.swarm.coordinator.member_state import PROBE_SECONDS
 from collabopt.swarm.rpc.probe import Bandwidth
 
 CROWDS = 10, 100, 1000

@@ -11,7 +11,8 @@ from collabopt.protocol.messages import Done, Failed, Join, Progress, Ready, Ref
 from collabopt.protocol.records import MAX_MEMBERS, Record
 from collabopt.protocol.spec import RunSpec
 from collabopt.swarm.allreduce.chunks import codec_for
-from collabopt.swarm.coordinator.members import MemberState, MemberTable
+from collabopt.swarm.coordinator.member_state import MemberState
+from collabopt.swarm.coordinator.members import MemberTable
 from collabopt.swarm.environment import now
 from collabopt.swarm.rpc.link import Link, PeerError
 from collabopt.swarm.timeouts import SILENCE, TICK

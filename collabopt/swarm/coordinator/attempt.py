@@ -14,7 +14,7 @@ from collabopt.protocol.records import Head, Plan, Seat
 from collabopt.protocol.spec import Layout
 from collabopt.swarm.allreduce.chunks import size_of
 from collabopt.swarm.allreduce.mesh import flush_seconds
-from collabopt.swarm.coordinator.members import MemberState
+from collabopt.swarm.coordinator.member_state import MemberState
 from collabopt.swarm.phases import RoundPhase
 from collabopt.swarm.timeouts import PATIENCE, TRUSTED_SLACK
 

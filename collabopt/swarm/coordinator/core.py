@@ -38,7 +38,8 @@ from collabopt.swarm.allreduce.signatures import Signer
 from collabopt.swarm.coordinator.admission import JoinPolicy, sanitize_report
 from collabopt.swarm.coordinator.journal import Journal
 from collabopt.swarm.coordinator.loading import Loading
-from collabopt.swarm.coordinator.members import PROBE_SECONDS, MemberState, MemberTable
+from collabopt.swarm.coordinator.member_state import PROBE_SECONDS, MemberState
+from collabopt.swarm.coordinator.members import MemberTable
 from collabopt.swarm.coordinator.rounds import Rounds
 from collabopt.swarm.coordinator.seating import Seating
 from collabopt.swarm.coordinator.status import StatusServer

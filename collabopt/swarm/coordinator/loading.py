@@ -8,7 +8,8 @@ from collabopt.protocol.contact import Contact
 from collabopt.protocol.messages import Resync, Sync
 from collabopt.protocol.records import Head, best_history
 from collabopt.protocol.spec import RunSpec
-from collabopt.swarm.coordinator.members import MemberState, MemberTable
+from collabopt.swarm.coordinator.member_state import MemberState
+from collabopt.swarm.coordinator.members import MemberTable
 from collabopt.swarm.coordinator.seating import Seating
 from collabopt.swarm.environment import now
 from collabopt.swarm.sync.catch_up import STATE_BYTES_A_VALUE

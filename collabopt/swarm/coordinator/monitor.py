@@ -16,13 +16,13 @@ from collabopt.swarm.coordinator.attempt import Attempt
 from collabopt.swarm.coordinator.diagnosis import ExchangeTimes, RoundTimes, Transfer, diagnose
 from collabopt.swarm.coordinator.goodput import Size
 from collabopt.swarm.coordinator.groups import trusted_bytes
-from collabopt.swarm.coordinator.members import (
+from collabopt.swarm.coordinator.member_state import (
     LONGEST_QUIET_SECONDS,
     QUIET_BATCHES,
     QUIET_SECONDS,
     MemberState,
-    MemberTable,
 )
+from collabopt.swarm.coordinator.members import MemberTable
 from collabopt.swarm.coordinator.planner import Speeds
 from collabopt.swarm.environment import now
 from collabopt.swarm.rpc.probe import LONGEST_RECHECK_SECONDS, Bandwidth

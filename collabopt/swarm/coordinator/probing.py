@@ -12,7 +12,8 @@ from collabopt._util.backoff import backoff
 from collabopt._util.tasks import Signal, Tasks
 from collabopt.swarm.coordinator import goodput
 from collabopt.swarm.coordinator.groups import ALIKE
-from collabopt.swarm.coordinator.members import PROBE_SECONDS, MemberState, MemberTable
+from collabopt.swarm.coordinator.member_state import PROBE_SECONDS, MemberState
+from collabopt.swarm.coordinator.members import MemberTable
 from collabopt.swarm.environment import now
 from collabopt.swarm.rpc.connections import Connections
 from collabopt.swarm.rpc.link import PeerError

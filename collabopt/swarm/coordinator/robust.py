@@ -13,7 +13,8 @@ from weakref import WeakSet
 from collabopt.protocol.messages import Evidence, Excluded
 from collabopt.protocol.records import LIGHTEST_SAMPLE, MIN_WITNESSES, Head
 from collabopt.protocol.spec import RunSpec
-from collabopt.swarm.coordinator.members import LONGEST_QUIET_SECONDS, QUIET_SECONDS, MemberState, MemberTable
+from collabopt.swarm.coordinator.member_state import LONGEST_QUIET_SECONDS, QUIET_SECONDS, MemberState
+from collabopt.swarm.coordinator.members import MemberTable
 from collabopt.swarm.coordinator.outliers import Observation, OutlierDetector
 
 log = logging.getLogger(__name__)

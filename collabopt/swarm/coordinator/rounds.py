@@ -21,7 +21,6 @@ from collabopt.protocol.messages import (
     Ready,
     Reroute,
     Start,
-    Tally,
 )
 from collabopt.protocol.news import Phase, Prospect
 from collabopt.protocol.records import SMALL_RUN, Head, Plan
@@ -30,9 +29,11 @@ from collabopt.swarm.coordinator import planner
 from collabopt.swarm.coordinator.attempt import Attempt, Backlog
 from collabopt.swarm.coordinator.groups import ALIKE
 from collabopt.swarm.coordinator.journal import pooled
-from collabopt.swarm.coordinator.members import UNMEASURED, MemberState, MemberTable, can_vouch
+from collabopt.swarm.coordinator.member_state import UNMEASURED, MemberState
+from collabopt.swarm.coordinator.members import MemberTable, can_vouch
 from collabopt.swarm.coordinator.robust import RobustPolicy, cap, weight_of
 from collabopt.swarm.coordinator.seating import Seating
+from collabopt.swarm.coordinator.tallies import send_tallies
 from collabopt.swarm.coordinator.timing import RoundTimer
 from collabopt.swarm.coordinator.volunteers import Volunteers
 from collabopt.swarm.environment import now
@@ -302,7 +303,7 @@ class Rounds:
         enough = sum(counted.values()) >= max(spec.target_samples, 1) and due >= max(min_peers, quorum)
         self.timer.monitor.note_gathering(head, spec, counted, max(min_peers, quorum))
         if not enough or now() < self._not_before:
-            _send_tallies(counted, head, spec.target_samples, min_peers)
+            send_tallies(counted, head, spec.target_samples, min_peers)
         elif not self.timer.holds_call() and not self._seating.prober.holds_call():
             self._number += 1
             most = cap([member.samples for member in counted if member.samples])
@@ -550,33 +551,3 @@ def _can_upload_first(attempt: Attempt, parties: dict[MemberState, planner.Party
     """It takes a single reducer, which a run of equals should not be brought down to."""
     single = sum(party.may_reduce for party in parties.values()) == 1 or not all(m.trusted for m in parties)
     return single and not attempt.layout.robust and len(attempt.layout.phases) == 1
-
-
-def _send_tallies(counted: dict[MemberState, int], head: Head, target: int, min_peers: int) -> None:
-    """A member needs the others' count only to know whether its next batch ends the round.
-
-    It rests on that word, so only trusted members' claims are passed on.
-    """
-    believed = {member: samples if member.trusted else 0 for member, samples in counted.items()}
-    total, due = sum(believed.values()), sum(member.due for member in counted)
-    for member, own in counted.items():
-        assert member.progress is not None
-        others = total - believed[member]
-        near = others + own + member.progress.batch_samples >= target
-        told = member.told_tally if member.told_tally and member.told_tally.epoch == head.epoch else None
-        if near or told:
-            tally = Tally(epoch=head.epoch, samples=others * near, due=due - member.due, min_peers=min_peers)
-            if told is None or _tells_more(tally, told, member.samples, target):
-                member.told_tally = tally
-                member.link.send(tally)
-
-
-def _tells_more(new: Tally, old: Tally, own_samples: int, target: int) -> bool:
-    """Whether a member would act differently on `new`. Any more news would cost a message a batch a peer."""
-    met = own_samples + new.samples >= target
-    return (
-        new.samples < old.samples
-        or (new.samples > 0) != (old.samples > 0)
-        or met != (own_samples + old.samples >= target)
-        or (met and (new.due, new.min_peers) != (old.due, old.min_peers))
-    )

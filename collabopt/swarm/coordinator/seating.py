@@ -12,7 +12,8 @@ from collabopt.protocol.records import MAX_MEMBERS, ChosenCodec, Head
 from collabopt.protocol.spec import Layout
 from collabopt.swarm.allreduce.chunks import size_of
 from collabopt.swarm.coordinator import cohorts, goodput
-from collabopt.swarm.coordinator.members import UNMEASURED, MemberState, MemberTable
+from collabopt.swarm.coordinator.member_state import UNMEASURED, MemberState
+from collabopt.swarm.coordinator.members import MemberTable
 from collabopt.swarm.coordinator.probing import Prober
 from collabopt.swarm.coordinator.robust import weight_of
 from collabopt.swarm.environment import now

@@ -10,7 +10,8 @@ from collabopt.protocol.news import MAX_CAUSE, MemberNews, State
 from collabopt.protocol.records import MAX_MEMBERS, Head
 from collabopt.protocol.rows import PAGE_ROWS, Credit, Row, in_pages
 from collabopt.protocol.spec import RunSpec
-from collabopt.swarm.coordinator.members import MemberState, MemberTable
+from collabopt.swarm.coordinator.member_state import MemberState
+from collabopt.swarm.coordinator.members import MemberTable
 from collabopt.swarm.coordinator.rounds import Rounds
 from collabopt.swarm.environment import now
 from collabopt.swarm.rpc.link import Link, drain

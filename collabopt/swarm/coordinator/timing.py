@@ -8,7 +8,8 @@ from collabopt.protocol.records import MAX_SECONDS, Head, Plan
 from collabopt.swarm.coordinator import planner
 from collabopt.swarm.coordinator.attempt import Attempt, Delivery
 from collabopt.swarm.coordinator.goodput import NEGLIGIBLE_SECONDS
-from collabopt.swarm.coordinator.members import FREE_ROUNDS, MemberState, MemberTable
+from collabopt.swarm.coordinator.member_state import FREE_ROUNDS, MemberState
+from collabopt.swarm.coordinator.members import MemberTable
 from collabopt.swarm.coordinator.monitor import RoundMonitor
 from collabopt.swarm.coordinator.seating import Seating
 from collabopt.swarm.coordinator.volunteers import Volunteers

@@ -22,7 +22,8 @@ from collabopt.swarm.allreduce.sources import evidence_of
 from collabopt.swarm.coordinator import groups
 from collabopt.swarm.coordinator.attempt import Attempt
 from collabopt.swarm.coordinator.goodput import Conditions
-from collabopt.swarm.coordinator.members import MemberState, MemberTable
+from collabopt.swarm.coordinator.member_state import MemberState
+from collabopt.swarm.coordinator.members import MemberTable
 from collabopt.swarm.coordinator.penalties import MAX_RECORDS
 from collabopt.swarm.coordinator.planner import Party
 
