@@ -134,7 +134,8 @@ class RoundTimer:
             if seat.samples and not member.trusted and not seat.missed:
                 part = seat.samples / plan.samples
                 waited, excused = waits.get(member, (0.0, 0.0))
-                if seconds - waited + NEGLIGIBLE_SECONDS >= BEARABLE_GOODPUT * (1 - part) * seconds:
+                bearable = seconds - waited + NEGLIGIBLE_SECONDS >= BEARABLE_GOODPUT * (1 - part) * seconds
+                if bearable or seat.codec != plan.codec:  # `auto` is there to let slow uplinks count
                     table.penalties.credit(member.account, period * min(part, usual / plan.samples) / 2)
                 elif plan.contributors > table.min_peers():
                     self._too_costly.add(member)
