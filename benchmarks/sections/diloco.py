@@ -57,11 +57,11 @@ class Recipe(NamedTuple):
 ADAMW, MUON = "AdamW; fp32 every step", "Muon; fp32 every step"
 OFTEN, RARELY = "DiLoCo, Muon; `int4` every 15", "DiLoCo, Muon; `int4` every 150"
 SPARSE = "SparseLoCo, Muon; every 15"
-_SPARSE = Recipe(sync_every=15, codec=SPARSE_CODEC, outer=(0.7, 0.0))
+_SPARSE = Recipe(rate=0.014, momentum=0.9, sync_every=15, codec=SPARSE_CODEC, outer=(0.65, 0.0))
 MAIN = {
     ADAMW: Recipe(rate=0.007, momentum=None),
     MUON: Recipe(rate=0.015, momentum=0.9),
-    OFTEN: Recipe(sync_every=15),
+    OFTEN: Recipe(rate=0.015, momentum=0.9, sync_every=15, outer=(0.8, 0.5)),
     RARELY: Recipe(sync_every=150),
     SPARSE: _SPARSE,
 }

@@ -38,6 +38,10 @@ class MethodSection(Config):
         """The optimizer's keyword arguments."""
         return self.model_dump(exclude={"name"})
 
+    def muon_defaults(self) -> dict[str, object]:
+        """Those of a run file's Muon that this method changes."""
+        return {}
+
     def steps_an_epoch(self) -> int:
         """How often the schedule is stepped."""
         return 1

@@ -77,7 +77,8 @@ def test_muon_takes_the_hidden_matrices_and_adamw_the_rest_with_no_decay_on_norm
     ("method", "written", "expected"),
     [
         ("diloco", {}, (0.8, (0.7, 0.95))),
-        ("sparseloco", {"momentum": 0.9}, (0.9, (0.7, 0.95))),
+        ("sparseloco", {}, (0.9, (0.7, 0.95))),
+        ("sparseloco", {"momentum": 0.5}, (0.5, (0.7, 0.95))),
     ],
 )
 def test_muon_has_shorter_memories_under_local_steps(method, written, expected):

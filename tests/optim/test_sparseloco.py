@@ -105,15 +105,15 @@ def outer_numbers(method):
 @pytest.mark.parametrize(
     ("text", "codec"),
     [
-        (RUN.format(1), TopK(128, "senders", 0.95)),
-        (RUN.format(2), TopK(128, "senders", 0.95)),
+        (RUN.format(1), TopK(160, "senders", 0.88)),
+        (RUN.format(2), TopK(160, "senders", 0.88)),
         (RUN.format(2) + "codec: topk:k=32,mean=senders", TopK(32, "senders")),
     ],
 )
 def test_a_run_file_gets_the_recipe(text, codec):
     method = build_engine(parse(text), nn.Linear(2, 2)).method
     assert (method.settings.codec, method.settings.sync_every) == (codec, 15)
-    assert outer_numbers(method) == [0.7, 0]
+    assert outer_numbers(method) == [0.65, 0]
 
 
 @pytest.mark.parametrize("codec", ["int4", "topk", "powersgd"])

@@ -13,7 +13,6 @@ from collabopt.app.runs.document import Document, Place, read_document
 from collabopt.app.runs.schema import (
     DEFAULTS,
     LOCAL_BATCH,
-    LOCAL_MUON,
     METHODS,
     OPTIMIZERS,
     VERSION,
@@ -115,9 +114,9 @@ def parse_run_file(content: bytes, origin: str = "The run file") -> RunFile:
         raise document.error((("optimizer", "batch_size"), cause))
     if run.version > 1 and not run.optimizer.batch_size and steps_locally(run):
         run = _with_optimizer(run, batch_size=LOCAL_BATCH)
-    if run.optimizer.name == "muon" and steps_locally(run):
-        written = run.optimizer.model_fields_set
-        run = _with_optimizer(run, **{key: value for key, value in LOCAL_MUON.items() if key not in written})
+    if run.optimizer.name == "muon":
+        written, defaults = run.optimizer.model_fields_set, run.method.muon_defaults()
+        run = _with_optimizer(run, **{key: value for key, value in defaults.items() if key not in written})
     return _with_optimizer(run, decay_all=False) if _spares_by_default(run) else run
 
 

@@ -26,8 +26,6 @@ DEFAULTS: dict[int, dict[tuple[str, ...], object]] = {
 MAX_NAME = 64
 LOCAL_BATCH = 32
 """From version 2, the samples in a local step, unless the file says otherwise."""
-LOCAL_MUON = {"momentum": 0.8, "betas": (0.7, 0.95)}
-"""Muon's defaults under local steps, where shorter memories measure better."""
 
 
 class OptimizerSection(Config):

@@ -6,7 +6,8 @@ from typing import Any, ClassVar
 from collabopt.config import Fraction, Natural, Positive, Rate
 from collabopt.optim.methods import MethodSection
 
-SPARSE_CODEC = "topk:k=128,mean=senders,decay=0.95"
+SPARSE_CODEC = "topk:k=160,mean=senders,decay=0.88"
+FREQUENT_SYNC = 30
 
 
 class DiLoCoSection(MethodSection):
@@ -34,6 +35,10 @@ class DiLoCoSection(MethodSection):
         outer = partial(SGD, lr=options.pop("outer_lr"), momentum=momentum, nesterov=momentum > 0)
         return options | {"outer_optimizer": outer}
 
+    def muon_defaults(self) -> dict[str, object]:
+        """Shorter memories measure better under local steps, and the more so the rarer the averaging."""
+        return {"momentum": 0.9 if self.sync_every <= FREQUENT_SYNC else 0.8, "betas": (0.7, 0.95)}
+
     def steps_an_epoch(self) -> int:
         return max(self.sync_every // self.fragments, 1)
 
@@ -46,6 +51,7 @@ class SparseLoCoSection(DiLoCoSection):
 
     name: str = "sparseloco"
     sync_every: Positive = 15
+    outer_lr: Rate = 0.65
     outer_momentum: Fraction = 0.0
 
     def describe(self) -> str:
