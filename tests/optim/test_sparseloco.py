@@ -124,7 +124,7 @@ def test_another_codec_is_refused(codec):
 
 
 def test_the_demo_knows_the_method():
-    assert DemoSettings(method="sparseloco").section.options()["codec"] == TopK(128, "senders", 0.95).name
+    assert DemoSettings(method="sparseloco").section.options()["codec"] == TopK(160, "senders", 0.88).name
 
 
 @pytest.mark.parametrize(
