@@ -275,17 +275,23 @@ class Root:
                 # Whatever the other lanes show, since they may all be held up.
                 stuck = waited > 3 * plan.seconds + 4 * plan.slack
                 stuck |= source.volunteer is not None and elapsed > 6 * plan.seconds + PATIENCE
-                held = source.held
-                if source.volunteer is not None and source.has_delivered:
-                    # On a shared uplink chunks come in bursts, so only a wait that is not made up for counts.
-                    behind = now() - began - allowed * (lane.position + 1)
-                    held, peer = min(held, max(waited - allowed, behind)), source.volunteer.contact.id
-                    if held > 2 * plan.slack:  # it may keep its lane, but not for free
-                        self.findings.held[peer] = self.findings.held.get(peer, 0.0) + step
-                    held -= self._seconds_to_take_over(lane)
+                behind = now() - began - allowed * (lane.position + 1)
+                held = self._note_lag(lane, source, max(waited - allowed, behind), step)
                 late = max(held, held_alone) > 2 * plan.slack
                 if stuck or (late and elapsed > plan.seconds + 2 * plan.slack):
                     self._stop_waiting(lane, source)
+
+    def _note_lag(self, lane: _Lane, source: LaneSource, lag: float, seconds: float) -> float:
+        """Returns the waiting that counts against the source, after so many more seconds of it.
+
+        On a shared uplink chunks come in bursts, so a volunteer that delivers answers for its `lag` at most.
+        """
+        if source.volunteer is None or not source.has_delivered:
+            return source.held
+        held, peer = min(source.held, lag), source.volunteer.contact.id
+        if held > 2 * self._plan.slack:  # it may keep its lane, but not for free
+            self.findings.held[peer] = self.findings.held.get(peer, 0.0) + seconds
+        return held - self._seconds_to_take_over(lane)
 
     def _seconds_to_take_over(self, lane: _Lane) -> float:
         """Its rest would cross our link beside that of every lane that we have taken over already."""

@@ -77,10 +77,10 @@ class Seating:
     @property
     def gathering(self) -> float:
         """The seconds of a round that are not its exchange. Until one is timed, a trusted member's batch."""
+        if self._gathering:
+            return self._gathering
         trusted = (m for m in self._table.members.values() if m.trusted and m.trains)
-        return self._gathering or median_high(
-            [m.progress.batch_seconds for m in trusted if m.progress] or [0.0]
-        )
+        return median_high([m.progress.batch_seconds for m in trusted if m.progress] or [0.0])
 
     def note_gathering(self, seconds: float) -> None:
         """The first round's includes the wait for peers, and one pause must not pass for the run's pace."""
@@ -125,8 +125,9 @@ class Seating:
             return
         self._review_at = now() + REVIEW_SECONDS
         trainers = [m for m in table.members.values() if m.trains and not m.stands("idle")]
-        for member in trainers if table.duty == "reduce" else ():
-            member.silent_at = now() if self.is_silent(member, 0.0) else member.silent_at
+        for member in trainers:
+            if table.duty == "reduce" and self.is_silent(member, 0.0):
+                member.silent_at = now()
         debtors = sorted(
             (m for m in trainers if table.debt_of(m, now())), key=lambda m: table.debt_of(m, now())
         )

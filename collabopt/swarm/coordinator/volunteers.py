@@ -125,9 +125,8 @@ class Volunteers:
     def brief(self, attempt: Attempt, plan: Plan) -> Brief:
         """Suspects are those that have left an audit unanswered."""
         conducts = ((m, self._conduct.get(m.account)) for m, seat in attempt.seats.items() if seat.reduces)
-        attempt.suspects = tuple(m.id for m, conduct in conducts if conduct and conduct.owed_audits)[
-            :MAX_SUSPECTS
-        ]
+        owing = tuple(member.id for member, conduct in conducts if conduct and conduct.owed_audits)
+        attempt.suspects = owing[:MAX_SUSPECTS]
         lane_seconds = min(self._alone / (plan.groups * plan.lanes), MAX_SECONDS)
         return Brief(suspects=attempt.suspects, lane_seconds=lane_seconds)
 
