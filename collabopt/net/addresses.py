@@ -4,12 +4,16 @@ import ipaddress
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Self
 
 import base58
 
 from collabopt.errors import ConfigError
 from collabopt.protocol.contact import Contact
+
+KNOWN_IDS = 4096
+"""Kept in both forms. Base 58 is slow, and every reply of the DHT names dozens of peers."""
 
 JOIN_FORM = "/ip4/HOST/tcp/PORT/p2p/PEER_ID"
 LISTEN_FORM = "/ip4/HOST/tcp/PORT"
@@ -101,6 +105,7 @@ def is_peer_id(text: str) -> bool:
     return len(raw) >= 34 and raw[0] in (0x00, 0x12) and raw[1] == len(raw) - 2
 
 
+@lru_cache(maxsize=KNOWN_IDS)
 def peer_id_text(raw: bytes) -> str:
     return base58.b58encode(raw).decode()
 

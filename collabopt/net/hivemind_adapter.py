@@ -10,13 +10,14 @@ import warnings
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, Protocol, Self
 
 import msgpack
 import torch.multiprocessing
 
-from collabopt.net.addresses import Address, is_peer_id, peer_id_bytes, peer_id_text
+from collabopt.net.addresses import KNOWN_IDS, Address, is_peer_id, peer_id_bytes, peer_id_text
 from collabopt.net.records import DhtEntry, DhtValue
 from collabopt.net.storage import Limits, RecordStore, StoredValue
 
@@ -66,6 +67,8 @@ _HANDED_OVER_BYTES = 128 << 10
 _CALLER: ContextVar[str | None] = ContextVar("caller", default=None)
 """Whose request this task answers. hivemind does not tell its storage who writes."""
 
+_peer_named = lru_cache(maxsize=KNOWN_IDS)(PeerID.from_base58)
+
 ConnectedPeers = Callable[[], Awaitable[set[bytes]]]
 
 
@@ -107,7 +110,7 @@ class _P2P:
     async def add_protobuf_handler(self, name: str, handler: Any, request_type: Any, **_: Any) -> None:
         async def answer(remote: str, request: bytes) -> bytes:
             await (await asyncio.shield(self.before_reply))()
-            context = P2PContext(name, self.peer_id, PeerID.from_base58(remote))
+            context = P2PContext(name, self.peer_id, _peer_named(remote))
             message = request_type.FromString(request)
             if request_type is dht_pb2.FindRequest and len(message.keys) > _MOST_KEYS_SOUGHT:
                 raise ValueError("it asks for too many keys")
@@ -267,7 +270,7 @@ class DhtNode:
         if peer_id == self.peer_id:
             context = P2PContext(method, self._protocol.p2p.peer_id, self._protocol.p2p.peer_id)
             return await getattr(self._protocol, method)(request_type(**fields), context)
-        peer = PeerID.from_base58(peer_id)
+        peer = _peer_named(peer_id)
         request = request_type(peer=self._as_sender, **fields)
         try:
             reply = await getattr(self._protocol.get_stub(peer), method)(request)
