@@ -61,9 +61,9 @@ class CappedStream:
                 await asyncio.sleep(rest)
         return data
 
-    def write(self, *parts: Bytes) -> None:
+    def write(self, *parts: Bytes, more: bool = False) -> None:
         if self._up is None:
-            self._stream.write(*parts)
+            self._stream.write(*parts, more=more)
         elif not self._closed:
             self._queue.extend(view.cast("B") for part in parts if (view := memoryview(part)).nbytes)
             if not self._resting:

@@ -22,8 +22,11 @@ class Stream(Protocol):
     async def read(self, size: int) -> bytearray:
         """Exactly `size` bytes, in a buffer that the caller owns. Close the stream if this is cancelled."""
 
-    def write(self, *parts: Bytes) -> None:
-        """Queue the parts, which must not change afterwards. Does nothing on a closed stream."""
+    def write(self, *parts: Bytes, more: bool = False) -> None:
+        """Queue the parts, which must not change afterwards. Does nothing on a closed stream.
+
+        With `more` they may wait for the next write, and so cost no system call or packet of their own.
+        """
 
     async def drain(self) -> None:
         """Wait until little is queued."""

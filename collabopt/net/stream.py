@@ -74,7 +74,7 @@ class SocketStream:
             self._wanted = self._reader = None
         return data
 
-    def write(self, *parts: Bytes) -> None:
+    def write(self, *parts: Bytes, more: bool = False) -> None:
         if not self._writable:
             return
         for part in parts:
@@ -82,7 +82,7 @@ class SocketStream:
             if view.nbytes:
                 self._queue.append(view.cast("B"))
                 self._queued += view.nbytes
-        if self._queue and not self._sending:
+        if self._queue and not self._sending and not more:
             self._send()
 
     async def drain(self) -> None:
@@ -103,6 +103,8 @@ class SocketStream:
         self._start_receiving()
         if not self._queue:
             self._send_end()
+        elif not self._sending:
+            self._send()
 
     def reset(self) -> None:
         self._start = self._end = 0

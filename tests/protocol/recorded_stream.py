@@ -22,7 +22,7 @@ class RecordedStream:
         self.bytes_received = stop
         return bytearray(self._data[start:stop])
 
-    def write(self, *parts):
+    def write(self, *parts, more=False):
         self.written += b"".join(parts)
 
 

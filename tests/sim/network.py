@@ -278,7 +278,7 @@ class Stream:
         del self._buffer[:size]
         return data
 
-    def write(self, *parts):
+    def write(self, *parts, more=False):
         if not self._ended:
             self.host.internet.tap(self, parts)
 

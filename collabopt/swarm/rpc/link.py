@@ -8,7 +8,7 @@ from collabopt.net.interfaces import Bytes, Stream
 from collabopt.protocol import framing
 from collabopt.protocol.credentials import Grant
 from collabopt.protocol.framing import HEADER, MAX_MESSAGE_BYTES, Kind, ProtocolError
-from collabopt.protocol.messages import Message
+from collabopt.protocol.messages import Message, Reduced, Sealed, Signed
 from collabopt.protocol.records import Record
 from collabopt.swarm.environment import now
 from collabopt.swarm.timeouts import PATIENCE
@@ -18,6 +18,7 @@ Payload = bytearray | memoryview
 
 MAX_FRAMES_PER_TICK = 10_000
 """Pings and messages, not chunks: the plan bounds those."""
+_BEFORE_A_CHUNK = Signed, Reduced, Sealed
 
 
 class PeerError(Exception):
@@ -141,14 +142,14 @@ class WireLink(Link):
         if isinstance(frame, Bytes):
             self._write(Kind.DATA, frame)
         else:
-            self._write(Kind.MESSAGE, frame.packed)
+            self._write(Kind.MESSAGE, frame.packed, isinstance(frame, _BEFORE_A_CHUNK))
 
     def ping(self) -> None:
         self._write(Kind.PING, b"")
 
-    def _write(self, kind: Kind, body: Bytes) -> None:
+    def _write(self, kind: Kind, body: Bytes, more: bool = False) -> None:
         self.bytes_sent += HEADER.size + len(body)
-        self._stream.write(HEADER.pack(kind, len(body)), body)
+        self._stream.write(HEADER.pack(kind, len(body)), body, more=more)
 
     async def next_frame(
         self, *, max_message: int = MAX_MESSAGE_BYTES, max_data: int | None, patience: float | None = None

@@ -66,6 +66,16 @@ async def test_bytes_arrive_in_order_both_ways_however_they_are_cut(ends):
     assert [b"".join(parts) == data for parts in received] == [True, True]
 
 
+async def test_what_waits_for_more_goes_with_the_next_write_or_the_close(ends):
+    near, far = ends
+    near.write(b"head", more=True)
+    near.write(b"body")
+    assert await far.read(8) == b"headbody"
+    near.write(b"last", more=True)
+    near.close()
+    assert await far.read(4) == b"last"
+
+
 async def test_a_view_of_wider_items_is_sent_as_its_bytes(ends):
     near, far = ends
     floats = array("f", range(1000))
