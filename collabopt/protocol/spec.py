@@ -12,6 +12,7 @@ from collabopt.protocol.records import MAX_HYPERPARAMETERS, Count, Record, Sampl
 
 MAX_VALUES = 1 << 36
 # Small chunks fill a slow pipeline sooner; large ones cost fewer calls and still fit the cache.
+# The write-ahead log stores results as they were cut, so another cut needs a new format of that.
 MIN_CHUNK, MAX_CHUNK, CHUNKS_WANTED = 1 << 15, 1 << 17, 512
 
 AUTO = "auto"

@@ -74,6 +74,15 @@ def test_chunks_cover_each_section_once_in_order_and_start_on_a_block(numels):
         assert covered == [section.numel for section in sections]
 
 
+@pytest.mark.parametrize(
+    ("numel", "codec", "size"),
+    [(500_000, "none", 32768), (10**6, "none", 16384), (10**7, "int8", 32768), (10**8, "auto", 131072)],
+)
+def test_chunks_are_cut_as_in_the_logs_that_organisers_have_stored(numel, codec, size):
+    [chunks] = Layout(phases=((Section(numel=numel, codec=codec),),)).chunks
+    assert [chunk.start for chunk in chunks] == list(range(0, numel, size))
+
+
 @examples(100)
 @given(phases, shares)
 def test_each_chunk_has_one_reducer_who_gets_its_share_to_within_a_chunk(numels, shares):
