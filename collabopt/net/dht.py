@@ -56,8 +56,8 @@ class _Visit:
 class Dht:
     """Finds the nodes that hold a key.
 
-    The initial peers take part in every search. So peers that joined through the same one always meet
-    there, even when its routing table is full of the departed.
+    The initial peers take part in every search for records. So peers that joined through the same one always
+    meet there, even when its routing table is full of the departed.
     """
 
     def __init__(self, node: DhtNode, transport: Libp2pTransport, initial_peers: Sequence[Contact]) -> None:
@@ -86,7 +86,11 @@ class Dht:
                 _keep(self._contacts, contact.id, contact)
 
     async def search(
-        self, keys: Sequence[int], then: Callable[[Holding], Awaitable[None]] | None = None
+        self,
+        keys: Sequence[int],
+        then: Callable[[Holding], Awaitable[None]] | None = None,
+        *,
+        initial_peers: bool = True,
     ) -> list[Holding]:
         """Visit the nodes near the first key, and call `then` as each answers. Never fails."""
         await self._node.forget_departed()
@@ -123,7 +127,8 @@ class Dht:
             waiting = not visit.task.done() and self._loop.time() < visit.awaited_until
             return waiting or any(holding.peer_id == peer_id for holding in holdings)
 
-        for peer_id in [self._node.peer_id] * self._node.is_member + list(self._initial_peers):
+        anchors = list(self._initial_peers) if initial_peers else []
+        for peer_id in [self._node.peer_id] * self._node.is_member + anchors:
             ask(peer_id)
         for peer_id in self._ways_back_in(len(neighbours)):
             start(peer_id)  # Not waited for: most have left, if nobody names them.
@@ -151,7 +156,8 @@ class Dht:
     async def refresh(self) -> None:
         """Meet the nodes near us and near a random key, and drop those that have left."""
         keys = key_id(self._node.peer_id.encode()), key_id(secrets.token_bytes())
-        await asyncio.gather(*(self.search([key]) for key in keys))
+        few = len(self._node.neighbours()) < _WIDTH  # or the whole swarm's searches would meet at one link
+        await asyncio.gather(*(self.search([key], initial_peers=few) for key in keys))
 
     async def prune(self) -> None:
         """Ping the whole routing table, so that newcomers are not sent to the departed."""

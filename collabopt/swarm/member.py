@@ -11,7 +11,7 @@ from collabopt._util.tasks import Signal, Tasks, first_leaf
 from collabopt.errors import AdmissionError, MismatchError, NetworkError
 from collabopt.protocol.contact import Contact
 from collabopt.protocol.messages import Join, Ranked, Refusal, Roster
-from collabopt.protocol.records import MAX_SECONDS
+from collabopt.protocol.records import MAX_SECONDS, SMALL_RUN
 from collabopt.protocol.spec import RunSpec, explain_mismatch
 from collabopt.swarm.allreduce.mesh import Mesh
 from collabopt.swarm.allreduce.signatures import Signer
@@ -211,8 +211,9 @@ class Member:
             await obtain_charter(
                 self._connections, lambda why: self._waiting_for(f"the signed run file ({why})")
             )
-        # Announce, then look: of two peers that start together, at least one sees the other.
-        await self._announce()
+        if self._env.trusted:
+            # Announce, then look: of two peers that start together, at least one sees the other.
+            await self._announce()
         self._tasks.spawn(self._keep_announcing())
         successor: Contact | None = None
         lost: PeerError | None = None
@@ -236,9 +237,18 @@ class Member:
                 await asyncio.sleep(backoff(failures, 0.04, 2 * TICK))
 
     async def _keep_announcing(self) -> None:
+        await self._changed.until(lambda: not self._env.trusted and self._roster, ANNOUNCE_SECONDS)
         while True:
+            if self._is_listed():
+                await self._announce()
             await asyncio.sleep(ANNOUNCE_SECONDS)
-            await self._announce()
+
+    def _is_listed(self) -> bool:
+        """A writer reads the whole list from the initial peers, so all of a crowd would swamp their links."""
+        if self._env.trusted and (self._env.gate or self._coordinator or self._session is None):
+            return True
+        first = sorted(self._roster, key=lambda contact: not contact.addresses)[:SMALL_RUN]
+        return not first or any(contact.id == self._connections.me for contact in first)
 
     async def _announce(self) -> None:
         for topic in self._connections.topics:
@@ -303,6 +313,7 @@ class Member:
         self._waiting_for(None)
         self._on_roster(followed, welcome)
         self._election.follow(followed)
+        self._changed.notify()
         self._session = Session(
             link,
             self._connections,

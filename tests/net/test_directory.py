@@ -159,6 +159,22 @@ async def test_discovery_outlives_the_bootstrap_peer_and_takes_it_back(network, 
     assert await listed(newcomer, "run") == ids(public, hidden, late)
 
 
+async def test_a_node_with_neighbours_enough_refreshes_without_the_bootstrap_peer(network, monkeypatch):
+    bootstrap = await network.add()
+    host, other = await network.add(), await network.add()
+    asked, find = set(), host.node.find
+    monkeypatch.setattr(host.node, "find", lambda peer_id, keys: asked.add(peer_id) or find(peer_id, keys))
+    monkeypatch.setattr(host.node, "neighbours", lambda: dict.fromkeys(ids(other), 0))
+    other.node.forget(*ids(bootstrap))
+    await host._dht.refresh()
+    assert ids(bootstrap) <= asked
+    asked.clear()
+    host.node.forget(*ids(bootstrap))
+    monkeypatch.setattr("collabopt.net.dht._WIDTH", 1)
+    await host._dht.refresh()
+    assert asked == ids(host, other)
+
+
 async def test_after_a_hundred_peers_have_left_a_newcomer_asks_none_of_them(network, monkeypatch):
     bootstrap = await network.add()
     asked, call = [], Calls.call

@@ -8,7 +8,9 @@ import pytest
 
 from collabopt.errors import MismatchError, NetworkError
 from collabopt.protocol.framing import MAGIC, PREAMBLE, WIRE_VERSION
-from tests.sim.recipe import Recipe
+from collabopt.protocol.records import SMALL_RUN
+from tests.sim.directory import LISTED_SECONDS
+from tests.sim.recipe import RUN_ID, Recipe
 from tests.sim.world import World
 
 LARGE = Recipe(values=50_000)
@@ -25,6 +27,20 @@ def test_peers_that_start_in_the_same_instant_settle_on_one_state(seed):
         for _ in range(4):
             world.add()
         world.train()
+        assert len(world.warned("founds it")) == 1
+
+
+def test_a_large_run_lists_only_its_seniors_and_a_newcomer_still_finds_it():
+    with World(0, Recipe(most_peers=SMALL_RUN + 5)) as world:
+        seniors = world.start(SMALL_RUN - 2, batch_seconds=20.0)
+        for reach in ["outbound"] * 3 + ["open"] * 3:
+            world.add(reach=reach, batch_seconds=20.0)
+        world.run(LISTED_SECONDS + 5)
+        world.until((lookup := seniors[0].loop.create_task(world.directory.lookup(RUN_ID))).done)
+        assert len(lookup.result()) == SMALL_RUN
+        assert all(contact.addresses for contact in lookup.result())
+        newcomer = world.add()
+        world.until(lambda: len(newcomer.roster) == SMALL_RUN + 5)
         assert len(world.warned("founds it")) == 1
 
 
