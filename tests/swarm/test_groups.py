@@ -18,10 +18,12 @@ from collabopt.protocol.messages import Fetch, Want
 from collabopt.protocol.records import SMALL_RUN
 from collabopt.swarm.coordinator import cohorts, groups
 from collabopt.swarm.coordinator.goodput import Size
+from collabopt.swarm.member import ANNOUNCE_SECONDS
 from collabopt.swarm.rpc.link import PeerError
 from collabopt.swarm.rpc.probe import Bandwidth
 from collabopt.swarm.run_file import visiting
 from collabopt.swarm.sync.carrier import STREAMS_A_GUEST
+from tests.sim.directory import Directory
 from tests.sim.public import MBIT
 from tests.sim.public_storms import FIRST_GROUPED_SEED, simulate_public
 from tests.sim.recipe import RUN_ID
@@ -58,6 +60,17 @@ def test_volunteers_earn_a_share_and_take_the_load_off_the_organiser(recipe):
         assert run.organiser.name not in shares
         assert not run.world.sent("complaint")
         assert not run.world.events("banned")
+
+
+def test_the_organiser_has_work_long_before_the_uploads_have_ended():
+    with grouped_run(LIGHT._replace(chunks=48, organiser=(4 * MBIT,) * 2), same_start=True) as run:
+        run.until_grouped()
+        world, since = run.world, run.world.now
+        world.await_rounds(2)
+        start = world.sent("start", since=since)[0].at
+        first_result = world.sent("reduced", since=start)[0].at
+        before = sum(frame.at < first_result for frame in world.sent("signed", since=start))
+        assert before <= 2 * run.plan.lanes * run.plan.contributors, "of six chunks to each lane"
 
 
 @pytest.mark.parametrize("duty", ["none", "carry"])
@@ -299,7 +312,7 @@ def test_a_ban_outlasts_the_coordinator():
         assert "banned" in str(again.member.error)
 
 
-def test_what_a_volunteer_is_told_of_a_round_does_not_grow_with_the_run():
+def test_neither_what_a_volunteer_is_told_nor_the_directory_grows_with_the_run():
     crowd = Scale(SMALL_RUN + 16, 12, 4, organiser=(8 * MBIT,) * 2, link=(8 * MBIT,) * 2, batch_seconds=1.0)
     with grouped_run(crowd, same_start=True) as run:
         world = run.world
@@ -317,6 +330,9 @@ def test_what_a_volunteer_is_told_of_a_round_does_not_grow_with_the_run():
         assert max(sizes) < len(run.plan.packed) / 5
         assert not world.sent("roster", to=plain, since=since)
         world.until(lambda: plain.head == run.organiser.head)
+        with patch.object(Directory, "announce", autospec=True) as announce:
+            world.run(ANNOUNCE_SECONDS + 1)
+        assert {call.args[2].id for call in announce.call_args_list} == {run.organiser.name}
 
 
 CROWD = Scale(68, 16, 4, organiser=(MBIT,) * 2, link=(4 * MBIT, 20 * MBIT), batch_seconds=1.0)

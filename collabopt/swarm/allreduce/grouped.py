@@ -35,6 +35,8 @@ log = logging.getLogger(__name__)
 
 WINDOW_CHUNKS = 8
 """A chunk crosses four links before its result is back, and each needs the next in hand."""
+UPLOAD_SHARE = 0.3
+"""Of the plan's time. A window first fills at the pace that would end the upload by then."""
 SLOWEST_LANE = 1.6
 """Times the median lane, while its results keep coming. Volunteers with such links are taken as equal."""
 
@@ -232,11 +234,17 @@ class GroupedAllReduce:
             link.send(self._magnitude)
         for _ in share:
             while self._contribution is not None and unsent and window.has_room:
-                window.sent(self._send(link, unsent.popleft()))
-                await asyncio.sleep(0)
+                window.sent(self._send(link, index := unsent.popleft()))
+                await asyncio.sleep(self._pause_after(index - share.start, len(share)))
             await self._receive(link, lane)
             if self._contribution is not None:
                 window.answered()
+
+    def _pause_after(self, position: int, chunks: int) -> float:
+        """Sent all at once, the first chunks arrive with the last, and the links after ours stand idle."""
+        if position + 1 >= min(WINDOW_CHUNKS, chunks):
+            return 0.0
+        return max(self._began + (position + 1) * UPLOAD_SHARE * self.plan.seconds / chunks - now(), 0.0)
 
     async def _trade_with_trusted(self, lane: int) -> None:
         """It may have our chunks from the volunteer, and then its results do not wait for them: no window."""
