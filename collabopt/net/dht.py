@@ -160,12 +160,15 @@ class Dht:
         await asyncio.gather(*(self.search([key], initial_peers=few) for key in keys))
 
     async def prune(self) -> None:
-        """Ping the whole routing table, so that newcomers are not sent to the departed."""
+        """Ping the routing table, so that newcomers are not sent to the departed.
+
+        The initial peers are in everyone's, and searches find out about them.
+        """
 
         async def check(peer_id: str) -> None:
             await self._bounded(peer_id, lambda: self._node.ping(peer_id))
 
-        await asyncio.gather(*map(check, self._node.neighbours()))
+        await asyncio.gather(*map(check, self._node.neighbours().keys() - self._initial_peers))
 
     def start_afresh(self) -> None:
         """A new daemon has no connections and no addresses, and nobody's silence was their own fault."""

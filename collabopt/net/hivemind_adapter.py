@@ -58,7 +58,8 @@ DAEMON_PATH = Path(hivemind.__file__).parent / "hivemind_cli" / "p2pd"
 
 _ID_BYTES = 20
 _MOST_NEIGHBOURS = 20
-_ROLL_CALL_PERIOD = 0.1
+_ROLL_CALL_PERIOD, _ROLL_CALL_A_PEER = 0.1, 0.002
+"""A roll call lists every connection, so a node with many has fewer."""
 _MOST_KEYS_SOUGHT = 64
 _LONGEST_NAME = 512
 """More than any peer id. Decoding one takes time by the square of its length."""
@@ -176,7 +177,7 @@ class DhtNode:
 
     def __init__(self, node: Any, connected_peers: ConnectedPeers) -> None:
         self._connected_peers = connected_peers
-        self._last_roll_call = -math.inf
+        self._last_roll_call, self._roll_call_period = -math.inf, _ROLL_CALL_PERIOD
         self._protocol = node.protocol
         self._protocol.p2p.before_reply.set_result(self.forget_departed)
         self._table = node.protocol.routing_table
@@ -227,12 +228,13 @@ class DhtNode:
 
         One that is still running enters the table again with its next request.
         """
-        if time.monotonic() - self._last_roll_call < _ROLL_CALL_PERIOD:
+        if time.monotonic() - self._last_roll_call < self._roll_call_period:
             return
         self._last_roll_call = time.monotonic()
         neighbours = list(self._table.uid_to_peer_id.items())
         with suppress(ConnectionError):
             connected = await self._connected_peers()
+            self._roll_call_period = max(_ROLL_CALL_PERIOD, _ROLL_CALL_A_PEER * len(connected))
             for node, peer in neighbours:
                 if peer.to_bytes() not in connected and node in self._table:
                     del self._table[node]

@@ -23,6 +23,7 @@ from collabopt.swarm.election import CoordinatorLink, Election, Search, Seeker
 from collabopt.swarm.environment import Environment, now
 from collabopt.swarm.history import History
 from collabopt.swarm.leases import LeaseClient
+from collabopt.swarm.listing import Listing
 from collabopt.swarm.record import RunRecord
 from collabopt.swarm.replica import Replica, Snapshot
 from collabopt.swarm.rpc.connections import Connections
@@ -37,7 +38,6 @@ from collabopt.swarm.timeouts import PATIENCE, TICK
 
 log = logging.getLogger(__name__)
 
-ANNOUNCE_SECONDS = 15.0
 GOODBYE_SECONDS = 0.6
 
 
@@ -56,6 +56,7 @@ class Member:
         self._tasks = Tasks(self._fail)
         self._connections = Connections(run_id, env, self._tasks, self._on_waking, self._fail)
         self._election = Election(self._connections)
+        self._listing = Listing(self._connections, self._election, self._is_junior)
         self._mesh = Mesh(self._connections)
         self._throttle = TransferThrottle()
         self._seeker = Seeker(run_id, self._connections, self._election, self._waiting_for)
@@ -151,8 +152,7 @@ class Member:
         with suppress(TimeoutError):
             async with asyncio.timeout(GOODBYE_SECONDS):
                 await self._stop_listening()
-                for topic in self._connections.topics:
-                    await self._env.directory.withdraw(topic, self._election.contact)
+                await self._listing.withdraw()
 
     async def stopped(self) -> None:
         await self._changed.until(lambda: self._leaving or self.error)
@@ -213,8 +213,8 @@ class Member:
             )
         if self._env.trusted:
             # Announce, then look: of two peers that start together, at least one sees the other.
-            await self._announce()
-        self._tasks.spawn(self._keep_announcing())
+            await self._listing.announce()
+        self._tasks.spawn(self._listing.keep_up())
         successor: Contact | None = None
         lost: PeerError | None = None
         failures = 0
@@ -236,23 +236,10 @@ class Member:
                 self._waiting_for(f"the coordinator, which others reach and this peer does not ({lost})")
                 await asyncio.sleep(backoff(failures, 0.04, 2 * TICK))
 
-    async def _keep_announcing(self) -> None:
-        await self._changed.until(lambda: not self._env.trusted and self._roster, ANNOUNCE_SECONDS)
-        while True:
-            if self._is_listed():
-                await self._announce()
-            await asyncio.sleep(ANNOUNCE_SECONDS)
-
-    def _is_listed(self) -> bool:
-        """A writer reads the whole list from the initial peers, so all of a crowd would swamp their links."""
-        if self._env.trusted and (self._env.gate or self._coordinator or self._session is None):
-            return True
-        first = sorted(self._roster, key=lambda contact: not contact.addresses)[:SMALL_RUN]
-        return not first or any(contact.id == self._connections.me for contact in first)
-
-    async def _announce(self) -> None:
-        for topic in self._connections.topics:
-            await self._env.directory.announce(topic, self._election.contact)
+    def _is_junior(self) -> bool:
+        seniors = sorted(self._roster, key=lambda contact: not contact.addresses)[:SMALL_RUN]
+        follows = self._session is not None and self._coordinator is None
+        return follows and all(contact.id != self._connections.me for contact in seniors)
 
     async def _lead(self, search: Search, lost: PeerError | None) -> Contact | None:
         gone = {self._connections.me, lost.peer if lost else None}
@@ -313,7 +300,6 @@ class Member:
         self._waiting_for(None)
         self._on_roster(followed, welcome)
         self._election.follow(followed)
-        self._changed.notify()
         self._session = Session(
             link,
             self._connections,

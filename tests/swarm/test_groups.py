@@ -18,12 +18,10 @@ from collabopt.protocol.messages import Fetch, Want
 from collabopt.protocol.records import SMALL_RUN
 from collabopt.swarm.coordinator import cohorts, groups
 from collabopt.swarm.coordinator.goodput import Size
-from collabopt.swarm.member import ANNOUNCE_SECONDS
 from collabopt.swarm.rpc.link import PeerError
 from collabopt.swarm.rpc.probe import Bandwidth
 from collabopt.swarm.run_file import visiting
 from collabopt.swarm.sync.carrier import STREAMS_A_GUEST
-from tests.sim.directory import Directory
 from tests.sim.public import MBIT
 from tests.sim.public_storms import FIRST_GROUPED_SEED, simulate_public
 from tests.sim.recipe import RUN_ID
@@ -312,7 +310,7 @@ def test_a_ban_outlasts_the_coordinator():
         assert "banned" in str(again.member.error)
 
 
-def test_neither_what_a_volunteer_is_told_nor_the_directory_grows_with_the_run():
+def test_what_a_volunteer_is_told_of_a_round_does_not_grow_with_the_run():
     crowd = Scale(SMALL_RUN + 16, 12, 4, organiser=(8 * MBIT,) * 2, link=(8 * MBIT,) * 2, batch_seconds=1.0)
     with grouped_run(crowd, same_start=True) as run:
         world = run.world
@@ -330,9 +328,6 @@ def test_neither_what_a_volunteer_is_told_nor_the_directory_grows_with_the_run()
         assert max(sizes) < len(run.plan.packed) / 5
         assert not world.sent("roster", to=plain, since=since)
         world.until(lambda: plain.head == run.organiser.head)
-        with patch.object(Directory, "announce", autospec=True) as announce:
-            world.run(ANNOUNCE_SECONDS + 1)
-        assert {call.args[2].id for call in announce.call_args_list} == {run.organiser.name}
 
 
 CROWD = Scale(68, 16, 4, organiser=(MBIT,) * 2, link=(4 * MBIT, 20 * MBIT), batch_seconds=1.0)

@@ -40,6 +40,8 @@ log = logging.getLogger(__name__)
 HEARTBEATS_BYTES = 4 * HEADER.size
 MAX_STREAMS_PER_PEER = 64
 MAX_STREAMS = 8192
+GREETINGS_A_SECOND = 50
+"""To pass on revocations. A thousand at once would hold up the loop for seconds."""
 ACQUAINTANCE_SECONDS = 5.0
 """Until a peer's quick heartbeats have been heard for so long, nothing shows that its link is steady."""
 STALL_MULTIPLE, STALL_HALF_LIFE = 8, 60.0
@@ -289,8 +291,8 @@ class Connections:
         handshake.check_own_standing()
         if (number := handshake.gate.revocations.number) > self._revocations_passed_on:
             self._revocations_passed_on = number
-            for peer in dict.fromkeys(link.remote for link in self._links):
-                self.ping(peer)  # the greeting carries the list
+            for place, peer in enumerate(dict.fromkeys(link.remote for link in self._links)):
+                self._tasks.call_later(place / GREETINGS_A_SECOND, self.ping, peer)  # it carries the list
         for link in self._links:
             if denial := handshake.lapsed(link):
                 link.give_up(REASONS[denial], silent=False)
