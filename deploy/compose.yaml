@@ -16,7 +16,7 @@ x-peer: &peer
   cap_drop: [ALL]
   security_opt: ["no-new-privileges:true"]
   ulimits:
-    nofile: 4096
+    nofile: 10240
 
 services:
   join:

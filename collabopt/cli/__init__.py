@@ -3,6 +3,7 @@
 Each command imports torch and hivemind inside its function, so that `--help` waits for neither.
 """
 
+import sys
 from typing import Annotated
 
 import typer
@@ -21,6 +22,7 @@ from collabopt.cli.pausing import pause, resume
 from collabopt.cli.rollback import rollback
 from collabopt.cli.watching import dashboard, status
 from collabopt.errors import CollaboptError
+from collabopt.net.platforms import allow_many_streams
 
 app = typer.Typer(
     add_completion=False,
@@ -62,6 +64,8 @@ def _collabopt(
 
 def main() -> None:
     log_to_stderr()
+    if sys.platform != "win32":
+        allow_many_streams()
     try:
         app(prog_name="collabopt")
     except CollaboptError as error:

@@ -10,10 +10,10 @@ from packaging.requirements import Requirement
 
 from collabopt.cli.doctor import Finding
 from collabopt.errors import NetworkError
-from collabopt.net.platforms import require_supported_system
+from collabopt.net.platforms import OPEN_FILES, require_supported_system
 
 DAEMON_BUILDS = {(system, cpu) for system in ("Linux", "Darwin") for cpu in ("x86_64", "aarch64", "arm64")}
-ENOUGH_FILES, FEWEST_FILES = 1024, 64
+ENOUGH_FILES, FEWEST_FILES = 4096, 64
 _HEADLINERS = ("collabopt", "torch", "hivemind", "numpy")
 _LOADED = {"torch": "torch", "uvloop": "uvloop", "hivemind": "collabopt.net.hivemind_adapter"}
 
@@ -125,11 +125,11 @@ def check_open_files() -> Finding:
     values: dict[str, object] = {"soft": soft, "hard": hard}
     if soft is None or soft >= ENOUGH_FILES:
         return Finding("open files", "ok", f"the limit is {soft or 'infinite'}", values=values)
-    remedy = f"Run `ulimit -n {min(hard or 4096, 4096)}` in the shell that starts the peer."
+    remedy = f"Run `ulimit -n {min(hard or OPEN_FILES, OPEN_FILES)}` in the shell that starts the peer."
     if hard is not None and hard < ENOUGH_FILES:
         remedy = (
-            f"Raise the hard limit of {hard} to 4096: `nofile` in /etc/security/limits.conf, LimitNOFILE in "
-            "a systemd unit, or `docker run --ulimit nofile=4096`."
+            f"Raise the hard limit of {hard} to {OPEN_FILES}: `nofile` in /etc/security/limits.conf, "
+            f"LimitNOFILE in a systemd unit, or `docker run --ulimit nofile={OPEN_FILES}`."
         )
-    detail = f"the limit is {soft}, and a large run needs {ENOUGH_FILES}"
+    detail = f"the limit is {soft}, and hosting a thousand volunteers needs {ENOUGH_FILES}"
     return Finding("open files", "error" if soft < FEWEST_FILES else "warning", detail, remedy, values)

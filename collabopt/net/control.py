@@ -1,6 +1,7 @@
 """The daemon's control protocol: protobuf messages, each after its length, on Unix sockets."""
 
 import asyncio
+import itertools
 import logging
 import os
 import socket
@@ -17,6 +18,7 @@ from collabopt._util.tasks import Tasks
 from collabopt.net.addresses import Address, peer_id_bytes, peer_id_text
 from collabopt.net.hivemind_adapter import daemon_messages as pb
 from collabopt.net.hivemind_adapter import pack_address, unpack_address
+from collabopt.net.platforms import OPEN_FILES
 from collabopt.net.stream import SocketStream
 
 log = logging.getLogger(__name__)
@@ -180,13 +182,15 @@ class Control:
             _introduce(stream, info)
             dispatch(info.proto, stream)
 
-        while True:
+        for failures in itertools.count():
             try:
-                sock, _ = await asyncio.get_running_loop().sock_accept(inbox)
-            except OSError:  # out of descriptors, until some stream ends
+                while True:
+                    sock, _ = await asyncio.get_running_loop().sock_accept(inbox)
+                    self._tasks.spawn(receive(self._adopt(sock)))
+            except OSError as error:  # out of descriptors, until some stream ends
+                if failures % 600 == 0:
+                    log.warning("Cannot take more streams (%s). Run under `ulimit -n %d`.", error, OPEN_FILES)
                 await asyncio.sleep(0.1)
-            else:
-                self._tasks.spawn(receive(self._adopt(sock)))
 
 
 def _introduce(stream: SocketStream, info: Any) -> None:

@@ -9,6 +9,8 @@ from pathlib import Path
 from collabopt.errors import NetworkError
 
 REINSTALL = "pip install --force-reinstall --no-deps hivemind"
+OPEN_FILES = 10240
+"""Enough for the largest run, and the most that every macOS allows. Each stream takes a descriptor."""
 
 
 def require_supported_system() -> None:
@@ -18,6 +20,15 @@ def require_supported_system() -> None:
             "collabopt's network daemon does not run on native Windows.\n"
             "Install WSL2 (`wsl --install`), and run collabopt inside it."
         )
+
+
+def allow_many_streams() -> None:
+    """For a process that is ours. The usual 1,024 open files would end a run at about 450 volunteers."""
+    import resource
+
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= soft < (most := min(hard, OPEN_FILES) if hard >= 0 else OPEN_FILES):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, hard))
 
 
 def cannot_run(daemon: Path, cause: str | OSError) -> NetworkError:

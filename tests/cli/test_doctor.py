@@ -132,7 +132,7 @@ def test_missing_old_and_broken_dependencies(monkeypatch):
 @pytest.mark.parametrize(
     ("limits", "status", "remedy"),
     [
-        ((256, resource.RLIM_INFINITY), "warning", "ulimit -n 4096"),
+        ((256, resource.RLIM_INFINITY), "warning", "ulimit -n 10240"),
         ((32, 512), "error", "hard limit of 512"),
         ((resource.RLIM_INFINITY,) * 2, "ok", ""),
     ],
@@ -141,6 +141,13 @@ def test_the_limit_on_open_files(monkeypatch, limits, status, remedy):
     monkeypatch.setattr(resource, "getrlimit", lambda _: limits)
     found = doctor_machine.check_open_files()
     assert found.status == status and remedy in (found.remedy or "")
+
+
+def test_a_command_takes_the_open_files_that_a_large_run_needs():
+    line = 'ulimit -Sn 256 && ulimit -Hn 3000 && exec "$0" -m collabopt doctor --json'
+    output = subprocess.run(["sh", "-c", line, sys.executable], capture_output=True, check=False).stdout
+    [found] = (each for each in json.loads(output)["findings"] if each["check"] == "open files")
+    assert found["detail"].startswith("the limit is 3000,") and "hard limit" in found["remedy"]
 
 
 def test_a_gpu_that_torch_cannot_use(monkeypatch):
