@@ -28,6 +28,8 @@ class Internet:
         self.clock, self.random = clock, random
         self.segment_seconds = SEGMENT_SECONDS
         """Longer ones are cheaper to simulate, and share a link less evenly."""
+        self.write_bytes = 0
+        """What a link carries for each segment beside its own bytes. It makes heartbeats cost something."""
         self.hosts = {}
         self.blocked = Counter()
         """By (sender's id, receiver's id), how many faults are in the way."""
@@ -198,8 +200,9 @@ class _End:
 
     def _launch(self, size, on_arrival, args):
         host, remote, now = self.host, self.remote, self._clock.time()
-        host.up_free = max(host.up_free, now) + size / host.up
-        remote.down_free = max(remote.down_free, now) + size / remote.down
+        carried = size + host.internet.write_bytes
+        host.up_free = max(host.up_free, now) + carried / host.up
+        remote.down_free = max(remote.down_free, now) + carried / remote.down
         sent = max(host.up_free, remote.down_free)
         if host.loss or remote.loss:
             sent = max(sent, now + self._seconds_under_loss(size))

@@ -138,6 +138,8 @@ def _thousand():
     return Scale(1000, 200, batch_seconds=5.0, stay_seconds=1800, spare_rows=300, **links, **size), 30.0
 
 
+WRITE_BYTES = 170
+"""Of a small packet: the headers of libp2p, TCP, IP and Ethernet, and an acknowledgement."""
 LARGE_RUNS = {"thousand": _thousand(), "heavy": _heavy()}
 """Each with the most seconds that a round may take."""
 
@@ -158,6 +160,7 @@ def large_run(scale):
         grouped_run(scale, limits=limits, same_start=True, target=16 * BATCH) as run,
     ):
         run.world.internet.segment_seconds = 0.1 if scale.shrunk == 1 else 0.03
+        run.world.internet.write_bytes = WRITE_BYTES // scale.shrunk
         yield run
 
 

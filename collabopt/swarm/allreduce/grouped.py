@@ -36,7 +36,8 @@ log = logging.getLogger(__name__)
 WINDOW_CHUNKS = 8
 """A chunk crosses four links before its result is back, and each needs the next in hand."""
 UPLOAD_SHARE = 0.3
-"""Of the plan's time. A window first fills at the pace that would end the upload by then."""
+"""Of the plan's time. A window first fills at the pace that would end the upload by then, or within the
+slack, since one slow link can lengthen a plan."""
 SLOWEST_LANE = 1.6
 """Times the median lane, while its results keep coming. Volunteers with such links are taken as equal."""
 
@@ -244,7 +245,8 @@ class GroupedAllReduce:
         """Sent all at once, the first chunks arrive with the last, and the links after ours stand idle."""
         if position + 1 >= min(WINDOW_CHUNKS, chunks):
             return 0.0
-        return max(self._began + (position + 1) * UPLOAD_SHARE * self.plan.seconds / chunks - now(), 0.0)
+        step = min(UPLOAD_SHARE * self.plan.seconds / chunks, self.plan.slack / min(WINDOW_CHUNKS, chunks))
+        return max(self._began + (position + 1) * step - now(), 0.0)
 
     async def _trade_with_trusted(self, lane: int) -> None:
         """It may have our chunks from the volunteer, and then its results do not wait for them: no window."""
