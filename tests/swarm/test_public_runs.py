@@ -185,6 +185,16 @@ def test_a_listener_that_claims_the_result_at_once_does_not_set_the_reducers_rat
     assert reducer_rate(plan, Conditions(SIZES, 0.0, 1.0), {"a": 0.2}, 10) == pytest.approx(3 * 16e3 / 10)
 
 
+def test_a_newcomer_whose_result_takes_long_to_come_is_not_taken_for_idle():
+    with public_world(3, values=8000, chunk=1 << 15, most_peers=8) as world:
+        world.internet.segment_seconds = 0.1
+        quick = {"up": 6000, "down": 24_000, "batch_seconds": 0.5}
+        world.open_run(2, organiser={"up": 30_000, "down": 30_000}, **quick)
+        late = [world.add_volunteer(up=12_000, down=5000, batch_seconds=0.5) for _ in range(2)]
+        world.await_rounds(10)
+        assert all(node.name in commit.samples for commit in world.history()[-3:] for node in late)
+
+
 def test_nobody_is_blamed_for_the_organisers_link():
     with public_world(8, values=25_000, chunk=8000) as world:
         organiser, _ = world.open_run(8)
@@ -435,6 +445,27 @@ def test_one_that_is_for_ever_joining_swells_no_volunteers_log(monkeypatch):
         assert sum(entry() is not None for entry in entries) <= 6
 
 
+def test_a_few_reachable_volunteers_stay_listed_whoever_coordinates(monkeypatch):
+    monkeypatch.setattr("collabopt.swarm.listing.SMALL_RUN", 3)
+
+    def listed(asker):
+        run_id = world.environments[asker.name].gate.run.id
+        world.until((lookup := asker.loop.create_task(world.directory.lookup(run_id))).done)
+        return {contact.id for contact in lookup.result()}
+
+    with public_world(2) as world:
+        organiser, _ = world.open_run(2, batch_seconds=30)
+        reachable = []
+        for _ in range(5):
+            reachable.append(world.add_volunteer(reach="open", batch_seconds=30))
+            world.run(2)
+        assert listed(organiser) == {node.name for node in (organiser, *reachable[:2])}
+        for node in organiser, reachable[0]:
+            world.kill(node)
+        world.run(700)
+        assert len(listed(reachable[-1]) & {node.name for node in reachable[1:]}) == 3
+
+
 def test_one_that_reconnects_in_a_loop_sets_off_few_rosters():
     with public_world(6) as world:
         organiser, (bystander, *_) = world.open_run(6)
@@ -476,8 +507,14 @@ def test_a_probe_that_makes_a_volunteer_late_does_not_earn_it_another():
 
 @pytest.mark.parametrize(
     "seed",
-    [3528, 7438, 7731, 9120],
-    ids=["a_boaster_under_overlap", "shared_downloads", "one_slow_chunk", "a_seat_that_costs_too_much"],
+    [
+        pytest.param(3528, id="a_boaster_under_overlap"),
+        pytest.param(7438, id="shared_downloads"),
+        pytest.param(7731, id="one_slow_chunk"),
+        pytest.param(9120, id="a_seat_that_costs_too_much"),
+        pytest.param(4076, id="a_costly_seat_among_peers_that_come_and_go"),
+        pytest.param(1_000_258, id="a_volunteer_that_withholds_its_lane"),
+    ],
 )
 def test_the_run_keeps_its_goodput_with(seed):
     assert simulate_public(seed).goodput >= GOODPUT

@@ -56,6 +56,8 @@ class MemberState:
     idle_rounds: int = 0
     """Those that it has followed since one last held all its samples."""
 
+    excess: float | None = None
+    """If the waits for it outweighed its samples in its last round, the seconds that it has yet to pay."""
     good_rounds: int = 0
     """Those that have held all its samples, since it joined or last failed as a reducer."""
 

@@ -34,6 +34,7 @@ class _Departed(NamedTuple):
     probed: Bandwidth
     bandwidth: Bandwidth
     idle_rounds: int
+    excess: float | None
     holds_paid_at: float
     direct_rounds: int
     times_direct: int

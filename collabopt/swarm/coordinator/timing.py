@@ -43,8 +43,6 @@ class RoundTimer:
         self._delivered_at = now()
         self._waits: dict[MemberState, tuple[float, float]] = {}
         """For each member alone, since the last commit: all the seconds, and those that were excused."""
-        self._too_costly: set[MemberState] = set()
-        """Those whose waits outweighed their samples in the last round."""
         self._retrying = self._exchanging = self._losses = 0.0
 
     def slack(self, members: Iterable[MemberState]) -> float:
@@ -126,7 +124,7 @@ class RoundTimer:
         last_up, held_alone = _furthest(_held(attempt))
         if (laggard := attempt.seated(last_up)) is not None:
             self._note_wait(laggard, held_alone, now() - attempt.started_at - plan.seconds)
-        waits, costly_before, self._waits, self._too_costly = self._waits, self._too_costly, {}, set()
+        waits, self._waits = self._waits, {}
         # As with seats, or a few on quick links could have the run to themselves.
         absent = sum(table.sits_out(member, now()) for member in table.members.values())
         most_remain = plan.contributors > absent + 2
@@ -135,12 +133,20 @@ class RoundTimer:
                 part = seat.samples / plan.samples
                 waited, excused = waits.get(member, (0.0, 0.0))
                 bearable = seconds - waited + NEGLIGIBLE_SECONDS >= BEARABLE_GOODPUT * (1 - part) * seconds
-                if bearable or seat.codec != plan.codec:  # `auto` is there to let slow uplinks count
-                    table.penalties.credit(member.account, period * min(part, usual / plan.samples) / 2)
+                exact = seat.codec == plan.codec
+                if bearable or not exact:  # `auto` is there to let slow uplinks count
+                    saved = period * min(part, usual / plan.samples)
+                    table.penalties.credit(member.account, max(saved - excused * exact, 0.0) / 2)
+                    member.excess = None
                 elif plan.contributors > table.min_peers():
-                    self._too_costly.add(member)
-                    if most_remain and member in costly_before:  # a review of the seats has kept it
-                        table.charge(member, excused - part * seconds, now(), habitual=True)
+                    excess = max(excused - part * seconds, 0.0)
+                    if most_remain and member.excess is not None:  # a review of the seats has kept it
+                        table.charge(member, member.excess + excess, now(), habitual=True)
+                        excess = 0.0
+                    member.excess = excess
+        for member in table.members.values():
+            if table.sits_out(member, now()):
+                member.excess = None
 
     def _note_wait(self, member: MemberState, seconds: float, overdue: float) -> None:
         """The run has waited so long for that member alone, and ended up so far behind the grace or plan."""
@@ -211,7 +217,7 @@ class RoundTimer:
     @staticmethod
     def _note_received(delivery: Delivery, member: MemberState, digest: bytes | None) -> None:
         member.receiving = None
-        if delivery.attempt.seats[member].samples:
+        if (ready := delivery.attempt.ready.get(member)) and ready.samples:
             member.worked_at = now()  # it has been waiting for this, however long, and was not idle
         if digest != delivery.digest:
             member.told_head = "nothing"

@@ -35,6 +35,8 @@ STRIKES, FORGIVING_ROUNDS = 3, 25
 """So many bar it from reducing. One is forgiven for every so many rounds that it reduces well."""
 STRIKES_FOR_EVADING, AUDITS_FOR_EVADING = 2, 3
 """The second are certain, one in each of its next rounds with a lane."""
+STRIKES_FOR_STALLING = 2
+"""For a round's only failure, if it has cost as long as a round takes."""
 FREE_TIMES_DIRECT = 2
 """After so many, a member pays for the time that it takes on the trusted reducer's link."""
 PACE_MEMORY = 5
@@ -235,6 +237,8 @@ class Volunteers:
                     self._dispute(attempt, member, volunteer)
         # A volunteer may not go on without many of its group, so their loss excuses it.
         lost = Counter(attempt.seats[m].group for m, each in cuts.items() if not all(cut.by for cut in each))
+        overdue = at - attempt.started_at - plan.seconds
+        stalled = len(attempt.reroutes) == 1 and not cuts and overdue > self._table.penalties.round_seconds
         for member, seat in attempt.seats.items():
             if seat.reduces is None:
                 continue
@@ -249,7 +253,9 @@ class Volunteers:
             member.doubted.set()
             if reroute.fault == "failed" and not lost[seat.reduces[0]] and member not in disputed:
                 lacked = attempt.lacked.get(member)
-                if lacked is None or self._hears(lacked, member):
+                if lacked is None:
+                    self._strike(member, STRIKES_FOR_STALLING if stalled else 1, at)
+                elif self._hears(lacked, member):
                     self._strike(member, 1, at)
 
     def _settle_disputes(self, whole: set[MemberState], at: float) -> None:
