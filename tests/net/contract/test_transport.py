@@ -8,6 +8,7 @@ import pytest
 
 from collabopt.errors import ConfigError
 from collabopt.protocol.contact import Contact
+from collabopt.net.platforms import allow_many_streams
 from tests.net.contract.networks import accepting, exchange, unknown_peer_id, until
 
 PROTOCOL = "/test/1"
@@ -180,6 +181,18 @@ async def test_a_protocol_is_served_only_while_it_has_its_one_listener(nodes):
     streams = await accepting(listener, PROTOCOL)
     await stop()  # The old function has no hold on the new listener.
     await exchange(dialler, listener, PROTOCOL, streams)
+
+
+@pytest.mark.parametrize("network", ["libp2p"], indirect=True)
+async def test_a_peer_holds_the_streams_of_a_thousand_volunteers(nodes):
+    """libp2p's own limits, were they on, would refuse all but a hundred from one peer."""
+    allow_many_streams()
+    listener, dialler = nodes
+    streams = await accepting(listener, PROTOCOL)
+    pairs = [await exchange(dialler, listener, PROTOCOL, streams) for _ in range(2500)]
+    for number, (near, _) in enumerate(pairs):
+        near.write(number.to_bytes(2))
+    assert [int.from_bytes(await far.read(2)) for _, far in pairs] == list(range(len(pairs)))
 
 
 async def test_peers_open_many_streams_to_each_other_at_once(network, nodes):
