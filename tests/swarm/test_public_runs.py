@@ -487,8 +487,15 @@ def test_one_that_reconnects_in_a_loop_sets_off_few_rosters():
 
 
 def test_a_round_is_retried_if_its_quorum_needs_one_that_drips_only_because_another_has_gone():
-    world = simulate_public(2568).world
-    assert any("overdue" in event.cause for event in world.events("retried"))
+    with public_world(3) as world:
+        _, (_, dripping, gone) = world.open_run(3)
+        world.await_rounds(2)
+        since = world.now
+        world.instead_of(dripping, "data", lambda *_: None, times=inf)
+        world.instead_of(gone, "data", lambda *_: world.kill(gone))
+        world.await_rounds(2)
+        assert any("overdue" in event.cause for event in world.events("retried"))
+        assert world.longest_pause(since) < 15
     assert world.longest_pause(0) < 20
 
 

@@ -136,7 +136,8 @@ class RoundTimer:
                 exact = seat.codec == plan.codec
                 if bearable or not exact:  # `auto` is there to let slow uplinks count
                     saved = period * min(part, usual / plan.samples)
-                    table.penalties.credit(member.account, max(saved - excused * exact, 0.0) / 2)
+                    saved -= max(excused - NEGLIGIBLE_SECONDS, 0.0) if exact else 0.0
+                    table.penalties.credit(member.account, max(saved, 0.0) / 2)
                     member.excess = None
                 elif plan.contributors > table.min_peers():
                     excess = max(excused - part * seconds, 0.0)

@@ -7,8 +7,8 @@ from array import array
 import pytest
 
 from collabopt.errors import ConfigError
-from collabopt.protocol.contact import Contact
 from collabopt.net.platforms import allow_many_streams
+from collabopt.protocol.contact import Contact
 from tests.net.contract.networks import accepting, exchange, unknown_peer_id, until
 
 PROTOCOL = "/test/1"
