@@ -339,6 +339,7 @@ class Member:
         listed = (old for old in self._roster if roster.whole or old.id not in self._untrusted)
         gone = {old.id for old in listed if _has_gone(old, present.get(old.id))}
         self._dispatcher.duty = roster.duty
+        self._connections.crowded = not roster.whole or (roster.duty != "none" and len(present) > SMALL_RUN)
         self._mesh.forget(gone)
         self._dispatcher.forget(gone)
         self._roster, self._untrusted = roster.members, frozenset(roster.untrusted)

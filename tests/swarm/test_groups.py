@@ -18,7 +18,7 @@ from collabopt.protocol.messages import Fetch, Want
 from collabopt.protocol.records import SMALL_RUN
 from collabopt.swarm.coordinator import cohorts, groups
 from collabopt.swarm.coordinator.goodput import Size
-from collabopt.swarm.rpc.link import PeerError
+from collabopt.swarm.rpc.link import PeerError, WireLink
 from collabopt.swarm.rpc.probe import Bandwidth
 from collabopt.swarm.run_file import visiting
 from collabopt.swarm.sync.carrier import STREAMS_A_GUEST
@@ -120,8 +120,9 @@ def test_a_silent_contributor_is_cut_off_and_no_volunteer_is_blamed():
 
 
 def two_lie(run, liars, lie):
+    """Those with the first lanes, who have work again in however few lanes later rounds have."""
     run.until_grouped()
-    chosen = run.reducers[:2]
+    chosen = sorted(run.reducers, key=lambda node: run.plan.seat_of(node.name).reduces)[:2]
     for node in chosen:
         liars.lies[node.name], node.odd = lie, True
     return chosen
@@ -330,6 +331,20 @@ def test_what_a_volunteer_is_told_of_a_round_does_not_grow_with_the_run():
         world.until(lambda: plain.head == run.organiser.head)
 
 
+def test_in_a_crowd_heartbeats_are_rarer_and_a_lost_volunteer_is_still_found():
+    with grouped_run(Scale(SMALL_RUN + 2, 2, 1, batch_seconds=60.0), same_start=True) as run:
+        world, lost = run.world, run.volunteers[1]
+        world.run(40)
+        pings, ping = [], WireLink.ping
+        with patch.object(WireLink, "ping", lambda link: (pings.append(link.remote), ping(link))):
+            world.run(10)
+        assert pings.count(lost.name) == 10
+        assert pings.count(run.organiser.name) == 10 * len(run.volunteers)
+        world.unplug(lost)
+        world.run(6)
+        assert [event.peer for event in world.events("lost")] == [lost.name]
+
+
 CROWD = Scale(68, 16, 4, organiser=(MBIT,) * 2, link=(4 * MBIT, 20 * MBIT), batch_seconds=1.0)
 
 
@@ -388,9 +403,10 @@ def test_the_organiser_sends_its_state_once_for_several_newcomers(monkeypatch):
 
 @pytest.mark.parametrize("how", ["corrupts", "withholds"])
 def test_a_bad_carrier_only_delays_a_newcomer(how):
-    with grouped_run(SMALL._replace(reachable=2), **CARRIED) as run:
+    # The first volunteers load no state, so no carrier has one to give without the organiser.
+    with grouped_run(SMALL._replace(reachable=2), same_start=True, **CARRIED) as run:
         world = run.world
-        world.goes_on(*run.volunteers, rounds=1)
+        world.goes_on(*run.volunteers, rounds=8)
 
         def spoil(stream, parts):
             if stream.remote == run.organiser.name:
@@ -486,7 +502,7 @@ def test_a_thousand_are_put_into_groups_of_a_few_dozen_with_a_reducer_for_each_l
     load = groups.Load(1000, 1000, 0, Size(6e5, 6e5), 5, 20 * MBIT)
     shape = groups.best_shape(load, [Bandwidth(20 * MBIT, 100 * MBIT)] * 200)
     assert shape.lanes >= 3
-    assert 25 <= shape.groups <= 40
+    assert 16 <= shape.groups <= 40
     assert shape.seconds < 30
     peers = [str(number) for number in range(1000)]
     arranged = groups.arrange(shape, peers, [], peers[: shape.groups * shape.lanes], 1.0)

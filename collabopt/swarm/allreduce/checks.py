@@ -16,7 +16,7 @@ from collabopt.swarm.allreduce.combine import Combiner, Input
 from collabopt.swarm.allreduce.signatures import inputs_digest, is_signed_by, sent
 from collabopt.swarm.rpc.link import Payload
 
-AUDITED_VECTORS, AUDITED_FOR_A_GROUP = 1.5, 0.25
+AUDITED_VECTORS, AUDITED_FOR_A_GROUP = 1.5, 0.4
 """The contributions' worth that audits fetch in a round: the first, or the second for each group if more."""
 KEPT_SHARE = 0.75
 """Of its group's contributors, a volunteer must keep so many. Or it could leave only its friends."""

@@ -10,7 +10,7 @@ from collabopt.swarm.allreduce.checks import audited_vectors
 from collabopt.swarm.coordinator.goodput import Size
 from collabopt.swarm.rpc.probe import Bandwidth
 
-SMALLEST_GROUP, SPLIT_GROUP, LARGEST_GROUP = 4, 16, 40
+SMALLEST_GROUP, SPLIT_GROUP, LARGEST_GROUP = 4, 16, 64
 """Contributors: in a single group, in each of several, and in any unless reducers are too few."""
 WORTHWHILE = 0.9
 """Of the time that the trusted reducers would need alone. For less, gradients are not shown to volunteers."""

@@ -37,6 +37,7 @@ STRIKES_FOR_EVADING, AUDITS_FOR_EVADING = 2, 3
 """The second are certain, one in each of its next rounds with a lane."""
 STRIKES_FOR_STALLING = 2
 """For a round's only failure, if it has cost as long as a round takes."""
+MEMBERS_A_DIRECT_PLACE = 80
 FREE_TIMES_DIRECT = 2
 """After so many, a member pays for the time that it takes on the trusted reducer's link."""
 PACE_MEMORY = 5
@@ -89,7 +90,7 @@ class Volunteers:
         untrusted = sorted((m for m in parties if not m.trusted), key=self._place)
         # The trusted reducer can serve few itself. They are drawn anew, so that none can hog the places.
         direct = sorted((m for m in untrusted if m.direct_rounds), key=lambda m: self._signer.draw(m.id, at))
-        direct = direct[: max(2, len(untrusted) // (2 * groups.LARGEST_GROUP))]
+        direct = direct[: max(2, len(untrusted) // MEMBERS_A_DIRECT_PLACE)]
         members = [member for member in untrusted if member not in direct]
         contributors = [member.id for member in members if parties[member].contributes]
         # A direct member's lane would queue behind its own result, and its group would blame it.

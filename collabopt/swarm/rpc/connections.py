@@ -26,6 +26,7 @@ from collabopt.swarm.environment import Environment, now
 from collabopt.swarm.rpc.handshake import Handshake
 from collabopt.swarm.rpc.link import Link, PeerError, WireLink, short
 from collabopt.swarm.timeouts import (
+    CROWD_TICK,
     LONGEST_SILENCE,
     PATIENCE,
     QUICK_SILENCE,
@@ -58,6 +59,8 @@ class _Watch:
     received: int = 0
     peer_quiet: float = 0.0
     link_quiet: float = 0.0
+    turn: int = 0
+    """Spreads the rarer heartbeats over the ticks."""
 
 
 @dataclass
@@ -114,6 +117,9 @@ class Connections:
         self._quick_since: dict[str, float] = {}
         """The members whose links the coordinator has found quick."""
         self._ticked = Signal()
+        self._ticks = 0
+        self.crowded = False
+        """Then heartbeats to and from untrusted peers are rarer, or they would take much of a home line."""
 
     def note_quick(self, peer_ids: Iterable[str]) -> None:
         self._quick_since = {peer: self._quick_since.get(peer, now()) for peer in peer_ids}
@@ -254,7 +260,7 @@ class Connections:
 
     def _watch(self, stream: Stream) -> WireLink:
         link = WireLink(stream)
-        self._links[link] = _Watch()
+        self._links[link] = _Watch(turn=len(self._links))
         return link
 
     def overslept(self) -> bool:
@@ -299,6 +305,7 @@ class Connections:
 
     def _tick(self, tick: float) -> None:
         self._links = {link: watch for link, watch in self._links.items() if not link.closed}
+        self._ticks += 1
         heard: dict[str, int] = {}
         for link, watch in self._links.items():
             heard[link.remote] = max(heard.get(link.remote, 0), link.bytes_received - watch.received)
@@ -309,12 +316,14 @@ class Connections:
             stalls.missed = 0.0
         for link, watch in self._links.items():
             stalls = self._peers[link.remote]
-            if not link.idle:
+            among_trusted = link.trusted and self.env.trusted
+            every = round(CROWD_TICK / tick) if self.crowded and not among_trusted else 1
+            if not link.idle and (self._ticks + watch.turn) % every == 0:
                 link.ping()
             stalled = link.reading and not link.idle and link.bytes_received == watch.received
             if not stalled or heard[link.remote] > HEARTBEATS_BYTES or now() < stalls.excused_until:
                 if heard[link.remote]:
-                    stalls.longest = max(stalls.longest, watch.peer_quiet - tick)
+                    stalls.longest = max(stalls.longest, watch.peer_quiet - every * tick)
                 watch.peer_quiet = 0.0
             else:
                 # Mere heartbeats on other links may be those of the peer's restart, so they count for half.
