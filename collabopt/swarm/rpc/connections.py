@@ -327,7 +327,7 @@ class Connections:
                 watch.peer_quiet = 0.0
             else:
                 # Mere heartbeats on other links may be those of the peer's restart, so they count for half.
-                watch.peer_quiet += tick / 2 if heard[link.remote] else tick
+                watch.peer_quiet += tick / 2 if stalls.quiet < every * tick else tick
             if self._quick_for(link.remote) > 2 * TICK:  # by now it has heard of the quicker pace too
                 stalls.longest = max(stalls.longest, link.longest_gap - tick)
             link.longest_gap = 0.0
