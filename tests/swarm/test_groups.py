@@ -366,6 +366,10 @@ def test_in_a_crowd_a_lost_peer_costs_little_and_a_lost_lane_sends_only_its_grou
         group = {frame.receiver for frame in world.sent("reroute", since=since)}
         resumed = {frame.sender for frame in world.sent("resume", to=run.organiser, since=since)}
         assert resumed and resumed <= group and len(group) <= 18
+        results = world.sent("sealed", by=run.organiser, since=since)
+        to_the_group = {frame.at for frame in results if frame.receiver in resumed}
+        to_volunteers = {frame.at for frame in results if frame.receiver not in group}
+        assert to_the_group - to_volunteers, "those who pass a result on are sent it first"
 
 
 @pytest.mark.parametrize("offset", [0, 11])

@@ -202,11 +202,20 @@ class Root:
             seal = Sealed(
                 signature=self._signer.sign(signatures.sealed(self._plan, index, digest_of([result])))
             )
-            for source in lane.sources.values():
-                source.answer(seal, result)
-            await asyncio.sleep(0)
+            await self._answer(lane, seal, result)
         lane.ended_at = now()
         lane.combiner.free()
+
+    async def _answer(self, lane: _Lane, seal: Sealed, result: Payload) -> None:
+        """Volunteers have yet to pass it on, so they get a head start on a group that has lost its own."""
+        orphans = [source for source in lane.sources.values() if source.group and not source.volunteer]
+        for source in lane.sources.values():
+            if source not in orphans:
+                source.answer(seal, result)
+        a_copy = self._lane_seconds * self._plan.groups / (len(lane.share) * len(self._plan.seats))
+        await asyncio.sleep(a_copy * (self._plan.groups - len(orphans)) if orphans else 0)
+        for source in orphans:
+            source.answer(seal, result)
 
     def _combine(
         self,
