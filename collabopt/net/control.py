@@ -1,7 +1,6 @@
 """The daemon's control protocol: protobuf messages, each after its length, on Unix sockets."""
 
 import asyncio
-import itertools
 import logging
 import os
 import socket
@@ -182,15 +181,17 @@ class Control:
             _introduce(stream, info)
             dispatch(info.proto, stream)
 
-        for failures in itertools.count():
+        loop, quiet_until = asyncio.get_running_loop(), 0.0
+        while True:
             try:
-                while True:
-                    sock, _ = await asyncio.get_running_loop().sock_accept(inbox)
-                    self._tasks.spawn(receive(self._adopt(sock)))
+                sock, _ = await loop.sock_accept(inbox)
             except OSError as error:  # out of descriptors, until some stream ends
-                if failures % 600 == 0:
+                if loop.time() >= quiet_until:
+                    quiet_until = loop.time() + 60
                     log.warning("Cannot take more streams (%s). Run under `ulimit -n %d`.", error, OPEN_FILES)
                 await asyncio.sleep(0.1)
+            else:
+                self._tasks.spawn(receive(self._adopt(sock)))
 
 
 def _introduce(stream: SocketStream, info: Any) -> None:

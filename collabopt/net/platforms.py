@@ -4,6 +4,7 @@ import errno
 import os
 import platform
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 from collabopt.errors import NetworkError
@@ -28,7 +29,8 @@ def allow_many_streams() -> None:
 
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if 0 <= soft < (most := min(hard, OPEN_FILES) if hard >= 0 else OPEN_FILES):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, hard))
+        with suppress(ValueError, OSError):  # a sandbox may refuse, and few runs need so many
+            resource.setrlimit(resource.RLIMIT_NOFILE, (most, hard))
 
 
 def cannot_run(daemon: Path, cause: str | OSError) -> NetworkError:

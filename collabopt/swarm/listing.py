@@ -14,6 +14,8 @@ from collabopt.swarm.rpc.connections import Connections
 RENEWAL_SECONDS = 15.0
 RENEWALS_A_REVIEW = 20, 40
 """The fewest and the most, so that those who came together do not all give way together."""
+CHANCE_ANYWAY = 0.1
+"""Records cost nothing to make, so a full list must not keep every volunteer off it."""
 
 
 class Listing:
@@ -34,6 +36,7 @@ class Listing:
     async def withdraw(self) -> None:
         for topic in self._connections.topics if self._listed else ():
             await self._env.directory.withdraw(topic, self._election.contact)
+        self._listed = False
 
     async def keep_up(self) -> None:
         """A trusted member has announced itself before."""
@@ -47,13 +50,12 @@ class Listing:
                 await asyncio.sleep(RENEWAL_SECONDS)
 
     async def _renew(self, *, wanted: bool) -> None:
-        if wanted:
-            await self.announce()
-        self._listed = wanted
+        await (self.announce() if wanted else self.withdraw())
 
     async def _is_wanted(self) -> bool:
         """Listed volunteers give out the run file and take revocations. So no coordinator has a say."""
         if not self._election.contact.addresses:
             return False
         listed = await self._env.directory.lookup(self._connections.run_id)
-        return sum(bool(c.addresses) and c.id != self._connections.me for c in listed) < SMALL_RUN
+        others = sum(bool(c.addresses) and c.id != self._connections.me for c in listed)
+        return others < SMALL_RUN or self._env.random.random() < CHANCE_ANYWAY

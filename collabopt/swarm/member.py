@@ -348,7 +348,7 @@ class Member:
         heard = (
             peer for peer in present if peer not in self._untrusted and (me == leader or peer in (me, leader))
         )
-        self._connections.note_quick(heard if roster.quick else ())
+        self._connections.note_quick(heard if roster.quick and roster.whole else ())
         if self._sync is not None:
             self._sync.pause(roster.paused)
             self._sync.carries = roster.duty != "none" and bool(self._env.transport.contact.addresses)

@@ -502,6 +502,11 @@ def test_a_crowd_loads_a_large_state_while_the_carriers_keep_their_lanes():
 # The arithmetic
 
 
+def test_however_slow_the_organiser_a_hundred_get_groups_enough_to_outvote_one():
+    load = groups.Load(100, 100, 0, Size(6e5, 6e5), 5, MBIT)
+    assert groups.best_shape(load, [Bandwidth(20 * MBIT, 100 * MBIT)] * 50).groups == 3
+
+
 def test_a_thousand_are_put_into_groups_of_a_few_dozen_with_a_reducer_for_each_lane():
     load = groups.Load(1000, 1000, 0, Size(6e5, 6e5), 5, 20 * MBIT)
     shape = groups.best_shape(load, [Bandwidth(20 * MBIT, 100 * MBIT)] * 200)

@@ -447,6 +447,7 @@ def test_one_that_is_for_ever_joining_swells_no_volunteers_log(monkeypatch):
 
 def test_a_few_reachable_volunteers_stay_listed_whoever_coordinates(monkeypatch):
     monkeypatch.setattr("collabopt.swarm.listing.SMALL_RUN", 3)
+    monkeypatch.setattr("collabopt.swarm.listing.CHANCE_ANYWAY", 0.0)
 
     def listed(asker):
         run_id = world.environments[asker.name].gate.run.id
@@ -464,6 +465,9 @@ def test_a_few_reachable_volunteers_stay_listed_whoever_coordinates(monkeypatch)
             world.kill(node)
         world.run(700)
         assert len(listed(reachable[-1]) & {node.name for node in reachable[1:]}) == 3
+        monkeypatch.setattr("collabopt.swarm.listing.CHANCE_ANYWAY", 1.0)
+        world.run(610)
+        assert listed(reachable[-1]) == {node.name for node in reachable[1:]}
 
 
 def test_one_that_reconnects_in_a_loop_sets_off_few_rosters():

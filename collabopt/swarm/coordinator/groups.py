@@ -5,13 +5,15 @@ from math import ceil
 from statistics import median_low
 from typing import NamedTuple
 
-from collabopt.protocol.records import MAX_LANES
+from collabopt.protocol.records import MAX_LANES, MIN_WITNESSES
 from collabopt.swarm.allreduce.checks import audited_vectors
 from collabopt.swarm.coordinator.goodput import Size
 from collabopt.swarm.rpc.probe import Bandwidth
 
 SMALLEST_GROUP, SPLIT_GROUP, LARGEST_GROUP = 4, 16, 64
 """Contributors: in a single group, in each of several, and in any unless reducers are too few."""
+OUTVOTED_GROUP = 40
+"""Groups are larger only if there are enough of them to outvote one."""
 WORTHWHILE = 0.9
 """Of the time that the trusted reducers would need alone. For less, gradients are not shown to volunteers."""
 NEARLY = 1.15
@@ -67,9 +69,11 @@ def best_shape(load: Load, links: Sequence[Bandwidth]) -> Shape | None:
     if load.contributors < SMALLEST_GROUP or len(links) < 2 or not load.trusted_rate:
         return None
     most = min(max(load.contributors // SPLIT_GROUP, 1), len(links))
+    outvoting = min(ceil(load.contributors / OUTVOTED_GROUP), MIN_WITNESSES)
+    fewest = max(ceil(load.contributors / LARGEST_GROUP), outvoting)
     shapes = [
         Shape(groups, lanes, seconds_of(load, groups, lanes, links[groups * lanes - 1]))
-        for groups in range(min(ceil(load.contributors / LARGEST_GROUP), most), most + 1)
+        for groups in range(min(fewest, most), most + 1)
         for lanes in range(1, min(MAX_LANES, load.chunks, len(links) // groups) + 1)
         if groups * lanes > 1
     ]

@@ -297,7 +297,8 @@ class Connections:
         handshake.check_own_standing()
         if (number := handshake.gate.revocations.number) > self._revocations_passed_on:
             self._revocations_passed_on = number
-            for place, peer in enumerate(dict.fromkeys(link.remote for link in self._links)):
+            trusted_first = sorted(self._links, key=lambda link: not link.trusted)
+            for place, peer in enumerate(dict.fromkeys(link.remote for link in trusted_first)):
                 self._tasks.call_later(place / GREETINGS_A_SECOND, self.ping, peer)  # it carries the list
         for link in self._links:
             if denial := handshake.lapsed(link):
@@ -323,7 +324,7 @@ class Connections:
             stalled = link.reading and not link.idle and link.bytes_received == watch.received
             if not stalled or heard[link.remote] > HEARTBEATS_BYTES or now() < stalls.excused_until:
                 if heard[link.remote]:
-                    stalls.longest = max(stalls.longest, watch.peer_quiet - every * tick)
+                    stalls.longest = max(stalls.longest, watch.peer_quiet - tick)
                 watch.peer_quiet = 0.0
             else:
                 # Mere heartbeats on other links may be those of the peer's restart, so they count for half.
@@ -332,7 +333,7 @@ class Connections:
                 stalls.longest = max(stalls.longest, link.longest_gap - tick)
             link.longest_gap = 0.0
             watch.link_quiet = watch.link_quiet + tick if stalled else 0.0
-            stalls.missed = max(stalls.missed, min(stalls.quiet, watch.link_quiet))
+            stalls.missed = max(stalls.missed, min(stalls.quiet, watch.link_quiet) - (every - 1) * tick)
             watch.received, link.frames_this_tick = link.bytes_received, 0
             if link.patience is not None:
                 link.patience -= tick
