@@ -13,6 +13,7 @@ from typing import Any
 
 from collabopt._util.files import ScratchFolder
 from collabopt._util.forks import not_inherited
+from collabopt._util.rate_limit import RateLimit
 from collabopt._util.tasks import Tasks
 from collabopt.net.addresses import Address, peer_id_bytes, peer_id_text
 from collabopt.net.hivemind_adapter import daemon_messages as pb
@@ -181,13 +182,12 @@ class Control:
             _introduce(stream, info)
             dispatch(info.proto, stream)
 
-        loop, quiet_until = asyncio.get_running_loop(), 0.0
+        loop, warnings = asyncio.get_running_loop(), RateLimit(1, 60.0)
         while True:
             try:
                 sock, _ = await loop.sock_accept(inbox)
             except OSError as error:  # out of descriptors, until some stream ends
-                if loop.time() >= quiet_until:
-                    quiet_until = loop.time() + 60
+                if warnings.allows("", loop.time()):
                     log.warning("Cannot take more streams (%s). Run under `ulimit -n %d`.", error, OPEN_FILES)
                 await asyncio.sleep(0.1)
             else:

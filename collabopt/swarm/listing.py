@@ -39,10 +39,15 @@ class Listing:
         self._listed = False
 
     async def keep_up(self) -> None:
-        """A trusted member has announced itself before."""
-        while self._env.trusted:
+        await (self._keep_up_as_trusted() if self._env.trusted else self._keep_up_as_volunteer())
+
+    async def _keep_up_as_trusted(self) -> None:
+        """It has announced itself before."""
+        while True:
             await asyncio.sleep(RENEWAL_SECONDS)
             await self._renew(wanted=self._env.gate is not None or not self._is_junior())
+
+    async def _keep_up_as_volunteer(self) -> None:
         while True:
             wanted = await self._is_wanted()
             for _ in range(self._env.random.randint(*RENEWALS_A_REVIEW)):
