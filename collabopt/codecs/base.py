@@ -25,6 +25,8 @@ class Codec(ABC):
     """Whether senders should carry what was lost into their next contribution."""
     batches: bool = False
     """Whether `split` and `decode_chunks` work, so that a GPU can take many chunks in one call."""
+    sparse: bool = False
+    """Whether a payload's blocks are packed together, so that `split` has to decode and encode them."""
     decay: float = 1.0
     """The part of its residual that a sender keeps for the next round."""
 

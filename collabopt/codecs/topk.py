@@ -58,6 +58,7 @@ class TopK(Codec):
     mean: str = "all"
     decay: float = 1.0
     batches = True
+    sparse = True
 
     def __post_init__(self) -> None:
         require_between("TopK's k", self.k, 1, MAX_K)

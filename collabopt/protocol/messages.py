@@ -34,13 +34,14 @@ from collabopt.protocol.records import (
     Whole,
 )
 from collabopt.protocol.rows import MAX_EVIDENCE, MAX_GAPS, PAGE_ROWS, Rows, Time
-from collabopt.protocol.spec import RunSpec, Text
+from collabopt.protocol.spec import MAX_PIECES, RunSpec, Text
 
 MAX_NEWS = 256
 MAX_PROBE_BYTES = 2 << 20
 
 Rate = Annotated[float, Field(gt=0, le=1e13)]
 Square = Annotated[float, Field(ge=0, le=1e100)]
+Level = Annotated[float, Field(ge=0, le=1e39)]
 Standing = Literal["holding", "idle", "founding", "joining"]
 Duty = Literal["none", "carry", "reduce"]
 """The most that a run asks of volunteers who accept connections."""
@@ -427,7 +428,7 @@ class Resume(Record):
 
 
 class Signed(Record):
-    """In a lane, before each of a contributor's chunks. An audit shows it again."""
+    """In a lane, before each of a contributor's chunks."""
 
     type: Literal["signed"] = "signed"
     signature: Signature
@@ -444,17 +445,28 @@ class Reduced(Record):
 
 
 class Show(Record):
-    """An audit. The volunteer repeats it, and sends each input to that chunk as it came."""
+    """An audit. The volunteer repeats it, and for each input to that chunk sends `Shown` and those pieces."""
 
     type: Literal["show"] = "show"
     chunk: Count
+    pieces: Annotated[tuple[Count, ...], Field(fail_fast=True, min_length=1, max_length=MAX_PIECES)]
+
+
+class Shown(Record):
+    """All that a contributor has signed of one chunk."""
+
+    type: Literal["shown"] = "shown"
+    digests: Annotated[tuple[Digest, ...], Field(fail_fast=True, max_length=MAX_PIECES)]
+    """Of each piece."""
+    magnitude: Level
+    signature: Signature
 
 
 class Magnitude(Record):
     """In a robust run, before a contributor's chunks: the root mean square of its whole vector."""
 
     type: Literal["magnitude"] = "magnitude"
-    value: Annotated[float, Field(ge=0, le=1e39)]
+    value: Level
 
 
 class Probe(Record):
@@ -623,6 +635,7 @@ Message = (
     | Signed
     | Reduced
     | Show
+    | Shown
     | Sealed
     | Magnitude
     | Probe

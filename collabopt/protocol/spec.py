@@ -14,6 +14,8 @@ MAX_VALUES = 1 << 36
 # Small chunks fill a slow pipeline sooner; large ones cost fewer calls and still fit the cache.
 # The write-ahead log stores results as they were cut, so another cut needs a new format of that.
 MIN_CHUNK, MAX_CHUNK, CHUNKS_WANTED = 1 << 15, 1 << 17, 512
+MAX_PIECES = 32
+"""Of a chunk. A piece is what an audit checks by itself, and holds one block at least."""
 
 AUTO = "auto"
 """The codec of a section for which each plan chooses."""

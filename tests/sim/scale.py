@@ -44,6 +44,9 @@ class Scale(NamedTuple):
         return 4 * (self.values or self.chunks * self.chunk_values)
 
 
+LIGHT = Scale(chunks=8, organiser=(2 * MBIT,) * 2, link=(4 * MBIT,) * 2)
+
+
 class Run:
     def __init__(self, world, scale):
         self.world, self.scale = world, scale
@@ -121,6 +124,15 @@ def grouped_run(scale, *, seed=0, duty="reduce", limits=(), **recipe):
     recipe = Recipe(most_peers=rows, values=scale.gradient_bytes // 4 - rows * SLOTS, **recipe)
     with PublicWorld(seed, recipe, duty=duty, chunk=scale.chunk_values, **dict(limits)) as world:
         yield Run(world, scale)
+
+
+def two_lie(run, liars, lie):
+    """Those with the first lanes, who have work again in however few lanes later rounds have."""
+    run.until_grouped()
+    chosen = sorted(run.reducers, key=lambda node: run.plan.seat_of(node.name).reduces)[:2]
+    for node in chosen:
+        liars.lies[node.name], node.odd = lie, True
+    return chosen
 
 
 def _heavy():

@@ -1,19 +1,14 @@
 """Rounds in which volunteers reduce, in the simulator. Its referee holds every replica to one state."""
 
 import asyncio
-import json
 from contextlib import suppress
 from itertools import product
 from random import Random
 from unittest.mock import patch
 
 import pytest
-import torch
 
-from benchmarks.liars import PROVEN, UNPROVEN, Liars
-from collabopt import AdmissionError
-from collabopt.admission.keys import is_signed
-from collabopt.codecs.base import BLOCK_ALIGNMENT
+from benchmarks.liars import UNPROVEN, Liars
 from collabopt.protocol.messages import Fetch, Want
 from collabopt.protocol.records import SMALL_RUN
 from collabopt.swarm.coordinator import cohorts, groups
@@ -25,9 +20,7 @@ from collabopt.swarm.sync.carrier import STREAMS_A_GUEST
 from tests.sim.public import MBIT
 from tests.sim.public_storms import FIRST_GROUPED_SEED, simulate_public
 from tests.sim.recipe import RUN_ID
-from tests.sim.scale import Scale, grouped_run, large_run
-
-LIGHT = Scale(chunks=8, organiser=(2 * MBIT,) * 2, link=(4 * MBIT,) * 2)
+from tests.sim.scale import LIGHT, Scale, grouped_run, large_run, two_lie
 
 
 def without_a_failed_attempt(world, since):
@@ -119,32 +112,6 @@ def test_a_silent_contributor_is_cut_off_and_no_volunteer_is_blamed():
         assert not run.organiser.member._coordinator._volunteers._conduct
 
 
-def two_lie(run, liars, lie):
-    """Those with the first lanes, who have work again in however few lanes later rounds have."""
-    run.until_grouped()
-    chosen = sorted(run.reducers, key=lambda node: run.plan.seat_of(node.name).reduces)[:2]
-    for node in chosen:
-        liars.lies[node.name], node.odd = lie, True
-    return chosen
-
-
-@pytest.mark.parametrize("lie", PROVEN)
-def test_a_proven_liar_is_banned_with_the_evidence_and_nobody_else_is(lie):
-    with Liars() as liars, grouped_run(LIGHT) as run:
-        world = run.world
-        chosen = two_lie(run, liars, lie)
-        last = run.organiser.head.epoch + 20
-        world.until(lambda: len(world.events("banned")) == 2 or run.organiser.head.epoch > last, 300)
-        world.goes_on(*(node for node in run.volunteers if node not in chosen), rounds=1)
-        assert {event.peer for event in world.events("banned")} == {node.name for node in chosen}
-        assert not world.events("excluded")
-        for event in world.events("banned"):
-            evidence = json.loads(event.evidence)
-            assert is_signed(*(bytes.fromhex(evidence[name]) for name in ("key", "statement", "signature")))
-        assert all(isinstance(node.member.error, AdmissionError) for node in chosen)
-        assert "banned" in str(chosen[0].member.error)
-
-
 @pytest.mark.parametrize("lie", UNPROVEN)
 def test_one_that_keeps_failing_its_group_may_not_reduce_and_is_told(lie):
     with Liars() as liars, grouped_run(LIGHT) as run:
@@ -162,18 +129,6 @@ def test_one_that_keeps_failing_its_group_may_not_reduce_and_is_told(lie):
         assert not world.events("banned")
 
 
-def test_one_that_has_evaded_an_audit_is_audited_again_for_certain():
-    with Liars() as liars, grouped_run(LIGHT) as run:
-        world = run.world
-        run.until_grouped()
-        liar = run.reducers[0]
-        liars.lies[liar.name], liar.odd = "evades", True
-        with patch("collabopt.swarm.allreduce.root.audit_chance", lambda plan: 1.0):
-            world.until(lambda: world.sent("reroute", to=liar))
-        with patch("collabopt.swarm.allreduce.root.audit_chance", lambda plan: 0.0):
-            world.until(lambda: world.warned("may not reduce for others") == {liar.name}, within=60)
-
-
 @pytest.mark.parametrize(("pause", "keeps_lane"), [(3.0, True), (4.5, False)])
 def test_a_lane_that_comes_in_bursts_is_taken_over_only_if_that_is_quicker(pause, keeps_lane):
     with grouped_run(Scale(12, 3, 24, organiser=(2 * MBIT,) * 2, link=(8 * MBIT, 40 * MBIT))) as run:
@@ -185,22 +140,6 @@ def test_a_lane_that_comes_in_bursts_is_taken_over_only_if_that_is_quicker(pause
         world.await_rounds(1)
         assert pauses.fired >= 2
         assert bool(world.sent("reroute", since=since)) != keeps_lane
-
-
-def test_a_lie_that_no_audit_sees_is_no_larger_than_a_contribution(monkeypatch):
-    monkeypatch.setattr("collabopt.swarm.allreduce.root.audit_chance", lambda plan: 0.0)
-    with Liars() as liars, grouped_run(LIGHT) as run:
-        run.until_grouped()
-        for node in run.volunteers:
-            liars.lies[node.name], node.odd = "hugely", True
-        run.world.await_rounds(2)
-        assert liars.told.total()
-        [entry] = run.organiser.member._sync.history.after(run.plan.parent)
-        run.organiser.engine.method.exchanges[0].decode(entry, mean := torch.empty(8 * BLOCK_ALIGNMENT))
-        honest = torch.cat([p.grad.flatten() for p in run.volunteers[0].model.parameters()])
-        slope = honest / honest[-1]
-        ratios = mean.view(8, -1).norm(dim=1) / slope.view(8, -1).norm(dim=1)
-        assert 1.05 < ratios[1:].max() <= 1.5
 
 
 def test_one_member_cannot_have_an_honest_reducer_barred_or_banned():
@@ -296,19 +235,6 @@ def test_a_direct_member_that_holds_up_every_lane_is_cut_off_soon_after_the_plan
         world.until(lambda: was_direct_and_cut(world.commits[-1]))
         plan, began = world.commits[-1].plan, world.sent("start")[-1].at
         assert world.commits[-1].at - began < 2 * plan.seconds + 3 * plan.slack
-
-
-def test_a_ban_outlasts_the_coordinator():
-    with Liars() as liars, grouped_run(LIGHT) as run:
-        world = run.world
-        liar = two_lie(run, liars, "to_some")[0]
-        world.until(lambda: liar.member.error)
-        world.kill(liar)
-        run.organiser.member._coordinator.resign()
-        world.await_rounds(1)
-        (again := world.restart(liar)).odd = True
-        world.until(lambda: again.member and again.member.error, 60)
-        assert "banned" in str(again.member.error)
 
 
 def test_what_a_volunteer_is_told_of_a_round_does_not_grow_with_the_run():
@@ -483,6 +409,23 @@ def test_one_guest_cannot_take_all_of_a_carriers_places():
 
         world.until(guest.loop.create_task(crowd_in()).done)
         assert len(served) == STREAMS_A_GUEST
+
+
+@pytest.mark.parametrize(("late", "counted"), [(5, 8), (3, 5)])
+def test_a_call_that_most_get_late_waits_for_them_but_not_for_a_few(late, counted):
+    with grouped_run(LIGHT, target=4) as run:
+        world = run.world
+        run.until_grouped()
+        world.await_rounds(1)
+        names, delay = {node.name for node in run.volunteers[:late]}, 2 * run.plan.slack
+
+        def queue(stream, parts):
+            world.timeline.call_later(delay * (stream.remote in names), stream.transmit, parts)
+
+        calls = world.instead_of(run.organiser, "call", queue, times=8)
+        world.until(lambda: calls.fired)
+        world.await_rounds(1)
+        assert run.plan.contributors == counted
 
 
 def test_a_crowd_loads_a_large_state_while_the_carriers_keep_their_lanes():

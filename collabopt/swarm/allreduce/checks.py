@@ -1,23 +1,25 @@
 """How a trusted reducer bounds what volunteers have reduced, and audits it. No I/O and no clock."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
+from functools import partial
+from heapq import nsmallest
 from typing import NamedTuple
 
 import numpy
 import torch
 
 from collabopt.codecs.aggregators import BLOCK, NORM_MULTIPLE, lower_median, new_rows
-from collabopt.protocol.messages import Reduced
-from collabopt.protocol.records import Plan, digest_of
-from collabopt.protocol.spec import Chunk
-from collabopt.swarm.allreduce.chunks import as_bytes, as_tensor, codec_for
+from collabopt.protocol.messages import Reduced, Shown
+from collabopt.protocol.records import Plan, Seat, digest_of
+from collabopt.protocol.spec import Chunk, Layout
+from collabopt.swarm.allreduce.chunks import as_bytes, as_tensor, codec_for, pieces_of, size_of, split
 from collabopt.swarm.allreduce.combine import Combiner, Input
-from collabopt.swarm.allreduce.signatures import inputs_digest, is_signed_by, sent
+from collabopt.swarm.allreduce.signatures import Signer, inputs_digest, is_signed_by, sent
 from collabopt.swarm.rpc.link import Payload
 
 AUDITED_VECTORS, AUDITED_FOR_A_GROUP = 1.5, 0.4
-"""The contributions' worth that audits fetch in a round: the first, or the second for each group if more."""
+"""The results' worth that audits fetch in a round: the first, or the second for each group if more."""
 KEPT_SHARE = 0.75
 """Of its group's contributors, a volunteer must keep so many. Or it could leave only its friends."""
 ROUNDING = 0.01
@@ -28,9 +30,34 @@ def audited_vectors(groups: int) -> float:
     return max(AUDITED_VECTORS, AUDITED_FOR_A_GROUP * groups)
 
 
-def audit_chance(plan: Plan) -> float:
-    """For each chunk of each group."""
-    return audited_vectors(plan.groups) / sum(bool(seat.samples and seat.group) for seat in plan.seats)
+def audit_chance(plan: Plan, layout: Layout) -> float:
+    """For each piece of each group. A sparse result has the bytes of many contributions."""
+    contributors = sum(bool(seat.samples and seat.group) for seat in plan.seats)
+    result = size_of(layout, plan.codec, contributors // plan.groups) / size_of(layout, plan.codec)
+    return min(audited_vectors(plan.groups) * result / contributors, 1.0)
+
+
+class AuditDraw:
+    """The trusted reducer's secret choice of what to audit. A suspect has one whole chunk audited."""
+
+    def __init__(self, plan: Plan, layout: Layout, signer: Signer, suspects: Collection[str]) -> None:
+        self._layout = layout
+        self._chunks = layout.chunks_in(plan.codec)[0]
+        self._draw = partial(signer.draw, plan.id)
+        self._chance = audit_chance(plan, layout)
+        self._certain = set()
+        for seat in plan.seats:
+            if seat.reduces and seat.contact.id in suspects:
+                share = layout.lanes(plan.lanes)[seat.reduces[1]]
+                self._certain.add((seat.reduces[0], share[int(self._draw(seat.contact.id) * len(share))]))
+
+    def pieces(self, group: int, index: int) -> tuple[int, ...]:
+        """Of that chunk. All have one chance, and their count hardly varies, so few chunks escape whole."""
+        numbers = range(len(pieces_of(self._layout, self._chunks[index])))
+        if (group, index) in self._certain:
+            return tuple(numbers)
+        count = math.ceil(self._chance * len(numbers) - self._draw(group, index))
+        return tuple(nsmallest(count, numbers, key=partial(self._draw, group, index)))
 
 
 def quorum_of(plan: Plan, contributors: int) -> int:
@@ -76,32 +103,48 @@ class Bounds(NamedTuple):
         return part._replace(codec="none", payload=as_bytes(payload))
 
 
-def find_lie(
-    plan: Plan,
-    index: int,
-    chunk: Chunk,
-    claim: Reduced,
-    result: Payload,
-    inputs: Sequence[Input],
-    combiner: Combiner,
-) -> str | None:
-    """What is false in a volunteer's result, given the inputs that it shows. An honest one never fails."""
-    for each in inputs:
-        statement = sent(plan, index, digest_of([each.payload]), each.magnitude)
-        if not is_signed_by(each.seat, statement, each.signature):
-            return "showed an input that its contributor had not signed"
-    if inputs_digest(inputs) != claim.inputs:
-        return "showed other inputs than it had signed for"
-    exact = new_rows(1, chunk.numel)[0]
-    exact[: chunk.numel] = combiner.values(chunk, inputs)
-    own = as_bytes(codec_for(chunk.codec).encode_result(exact[: chunk.numel]))
-    if own == result:
+class Audit(NamedTuple):
+    """What a volunteer has shown of one chunk's inputs."""
+
+    chunk: int
+    pieces: Sequence[Chunk]
+    """All of that chunk's."""
+    signed: Sequence[tuple[Seat, Shown]]
+    inputs: Mapping[int, Sequence[Input]]
+    """By the number of each piece that was asked for, in the order of `signed`."""
+
+    def find_lie(self, plan: Plan, claim: Reduced, result: Payload, combiner: Combiner) -> str | None:
+        """What is false in the volunteer's result. An honest one never fails."""
+        for place, (seat, shown) in enumerate(self.signed):
+            statement = sent(plan, self.chunk, shown.digests, shown.magnitude)
+            if not is_signed_by(seat, statement, shown.signature) or not self._matches(place, shown.digests):
+                return "showed an input that its contributor had not signed"
+        if inputs_digest([shown for _, shown in self.signed]) != claim.inputs:
+            return "showed other inputs than it had signed for"
+        results = split(result, self.pieces)
+        if not all(
+            _follows(self.pieces[n], results[n], inputs, combiner) for n, inputs in self.inputs.items()
+        ):
+            return "signed a result that is not what its inputs give"
         return None
+
+    def _matches(self, place: int, digests: Sequence[bytes]) -> bool:
+        return len(digests) == len(self.pieces) and all(
+            digest_of([inputs[place].payload]) == digests[number] for number, inputs in self.inputs.items()
+        )
+
+
+def _follows(piece: Chunk, result: Payload, inputs: Sequence[Input], combiner: Combiner) -> bool:
+    exact = new_rows(1, piece.numel)[0]
+    exact[: piece.numel] = combiner.values(piece, inputs)
+    own = as_bytes(codec_for(piece.codec).encode_result(exact[: piece.numel]))
+    if own == result:
+        return True
     exact = exact.view(-1, BLOCK)
-    sizes = torch.stack([_norms(_blocks(each.codec, each.payload, chunk.numel)) for each in inputs])
+    sizes = torch.stack([_norms(_blocks(each.codec, each.payload, piece.numel)) for each in inputs])
     # In a plain mean, huge inputs may cancel, and leave their rounding behind.
-    typical = sizes.max(0).values if chunk.aggregator == "mean" else sizes.median(0).values
-    encoding = _norms(_blocks(chunk.codec, own, chunk.numel) - exact)
+    typical = sizes.max(0).values if piece.aggregator == "mean" else sizes.median(0).values
+    encoding = _norms(_blocks(piece.codec, own, piece.numel) - exact)
     allowed = 2 * encoding + ROUNDING * torch.maximum(typical, _norms(exact)) + torch.finfo().tiny ** 0.5
-    error = _norms(_blocks(chunk.codec, result, chunk.numel).double() - exact)
-    return "signed a result that is not what its inputs give" if (error > allowed).any() else None
+    error = _norms(_blocks(piece.codec, result, piece.numel).double() - exact)
+    return not (error > allowed).any()

@@ -1,13 +1,18 @@
 """Chunks as they travel: their bytes, their checks and their sizes."""
 
+from collections.abc import Sequence
 from functools import lru_cache
 
 import torch
 
 from collabopt.codecs import codec_named
 from collabopt.codecs.base import BLOCK_ALIGNMENT, PayloadError
+from collabopt.protocol.records import digest_of
 from collabopt.protocol.spec import AUTO, Chunk, Layout
 from collabopt.swarm.rpc.link import Link, Payload, PeerError
+
+PIECES_WANTED = 256
+"""Of the vector. What a liar can spoil before an audit meets it falls with their number."""
 
 codec_for = lru_cache(maxsize=32)(codec_named)
 
@@ -29,6 +34,27 @@ async def receive_chunk(link: Link, chunk: Chunk, patience: float) -> Payload:
     except PayloadError as error:
         raise PeerError(link.remote, f"sent {error}", bad_input=True) from None
     return payload
+
+
+def pieces_of(layout: Layout, chunk: Chunk) -> list[Chunk]:
+    """What an audit can check by itself, since every rule goes block by block. A large model's are chunks."""
+    if codec_for(chunk.codec).sparse:
+        return [chunk]
+    size = max(1 << (layout.phases[0][0].numel // PIECES_WANTED).bit_length(), BLOCK_ALIGNMENT)
+    starts = range(chunk.start, chunk.stop, size)
+    return [chunk._replace(start=start, stop=min(start + size, chunk.stop)) for start in starts]
+
+
+def split(payload: Payload, pieces: Sequence[Chunk]) -> list[Payload]:
+    """A checked chunk as a payload for each of its pieces."""
+    if len(pieces) == 1:
+        return [payload]
+    first, numel = pieces[0], pieces[-1].stop - pieces[0].start
+    return [as_bytes(each) for each in codec_for(first.codec).split(as_tensor(payload), numel, first.numel)]
+
+
+def digests_of(payload: Payload, pieces: Sequence[Chunk]) -> tuple[bytes, ...]:
+    return tuple(digest_of([each]) for each in split(payload, pieces))
 
 
 def norms_chunk(layout: Layout) -> Chunk:

@@ -21,7 +21,14 @@ from collabopt.protocol.messages import (
 from collabopt.protocol.records import Plan, Seat, digest_of
 from collabopt.protocol.spec import Layout
 from collabopt.swarm.allreduce import signatures
-from collabopt.swarm.allreduce.chunks import as_bytes, codec_for, receive_chunk, size_of
+from collabopt.swarm.allreduce.chunks import (
+    as_bytes,
+    codec_for,
+    digests_of,
+    pieces_of,
+    receive_chunk,
+    size_of,
+)
 from collabopt.swarm.allreduce.mesh import Mesh, PartServer, SendWindow, flush_seconds, opening_bytes
 from collabopt.swarm.allreduce.relay import Relay
 from collabopt.swarm.allreduce.root import Root
@@ -270,7 +277,8 @@ class GroupedAllReduce:
     def _send(self, link: Link, index: int) -> int:
         if index not in self._unanswered:
             payload, magnitude = self._encode(index), self._magnitude.value if self._magnitude else 0.0
-            statement = signatures.sent(self.plan, index, digest_of([payload]), magnitude)
+            pieces = pieces_of(self._layout, self._layout.chunks_in(self._seat.codec)[0][index])
+            statement = signatures.sent(self.plan, index, digests_of(payload, pieces), magnitude)
             self._unanswered[index] = Signed(signature=self._signer.sign(statement)), payload
         signed, payload = self._unanswered[index]
         link.send(signed)

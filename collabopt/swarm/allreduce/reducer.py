@@ -18,9 +18,9 @@ import torch
 from collabopt._util.tasks import Signal
 from collabopt.protocol.messages import Cut, Magnitude, Resume, Sealed, Signed
 from collabopt.protocol.news import MAX_CAUSE
-from collabopt.protocol.records import MIN_WITNESSES, Plan, Seat, digest_of
+from collabopt.protocol.records import MIN_WITNESSES, Plan, Seat
 from collabopt.protocol.spec import Chunk, Layout
-from collabopt.swarm.allreduce.chunks import as_bytes, codec_for, receive_chunk
+from collabopt.swarm.allreduce.chunks import as_bytes, codec_for, digests_of, pieces_of, receive_chunk
 from collabopt.swarm.allreduce.combine import Combiner, Input, is_slow
 from collabopt.swarm.allreduce.mesh import MIN_WINDOW_CHUNKS, Mesh, opening_bytes
 from collabopt.swarm.allreduce.signatures import is_signed_by, sent
@@ -109,6 +109,7 @@ class Reducer:
         self._quorum = plan.quorum if group is None else group.quorum
         self._signed = group is not None
         self._plan = plan
+        self._layout = layout
         self._robust = layout.robust
         self._share = share
         self._mesh = mesh
@@ -193,7 +194,8 @@ class Reducer:
             found = Input(sender.seat, chunk.codec, payload, magnitude)
             if signed is not None:
                 found = found._replace(signature=signed.signature)
-                statement = sent(self._plan, self._share[position], digest_of([payload]), magnitude)
+                digests = digests_of(payload, pieces_of(self._layout, chunk))
+                statement = sent(self._plan, self._share[position], digests, magnitude)
                 if not is_signed_by(sender.seat, statement, found.signature):
                     raise PeerError(sender.id, "sent a chunk that it has not signed", bad_input=True)
             if position >= self._position and not sender.ignored:

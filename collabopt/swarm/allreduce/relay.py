@@ -6,12 +6,12 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from collabopt._util.tasks import Signal, first_leaf
-from collabopt.protocol.messages import Complaint, Magnitude, Part, Reduced, Sealed, Show, Signed
+from collabopt.protocol.messages import Complaint, Part, Reduced, Sealed, Show, Shown
 from collabopt.protocol.records import Plan, digest_of
 from collabopt.protocol.spec import Chunk, Layout
 from collabopt.swarm.allreduce import signatures
 from collabopt.swarm.allreduce.checks import quorum_of
-from collabopt.swarm.allreduce.chunks import as_bytes, codec_for, receive_chunk
+from collabopt.swarm.allreduce.chunks import as_bytes, codec_for, pieces_of, receive_chunk, split
 from collabopt.swarm.allreduce.combine import Combiner, Input, is_slow
 from collabopt.swarm.allreduce.mesh import Mesh
 from collabopt.swarm.allreduce.reducer import Findings, Group, Reducer
@@ -39,6 +39,7 @@ class Relay:
         report: Callable[[Complaint], None],
     ) -> None:
         self._plan = plan
+        self._layout = layout
         self._lane = lane
         self._share = layout.lanes(plan.lanes)[lane]
         self._chunks = layout.chunks_in(plan.codec)[0]
@@ -120,8 +121,12 @@ class Relay:
     def _show(self, link: Link, audit: Show) -> None:
         if audit.chunk not in self._unanswered:
             raise PeerError(link.remote, "audited a chunk that is not open", bad_input=True)
+        if max(audit.pieces) >= len(pieces_of(self._layout, chunk := self._chunks[audit.chunk])):
+            raise PeerError(link.remote, "audited a piece that does not exist", bad_input=True)
         link.send(audit)
         for each in self._unanswered[audit.chunk]:
-            link.send(Magnitude(value=each.magnitude))
-            link.send(Signed(signature=each.signature))
-            link.send(each.payload)
+            payloads = split(each.payload, pieces_of(self._layout, chunk._replace(codec=each.codec)))
+            digests = tuple(digest_of([payload]) for payload in payloads)
+            link.send(Shown(digests=digests, magnitude=each.magnitude, signature=each.signature))
+            for number in audit.pieces:
+                link.send(payloads[number])

@@ -14,7 +14,7 @@ from collabopt.protocol.messages import Brief, Cut, Evidence, Part, Reroute, Res
 from collabopt.protocol.records import MAX_SECONDS, MIN_WITNESSES, Plan, Seat, digest_of
 from collabopt.protocol.spec import Chunk, Layout
 from collabopt.swarm.allreduce import signatures
-from collabopt.swarm.allreduce.checks import Bounds, audit_chance, audited_vectors
+from collabopt.swarm.allreduce.checks import AuditDraw, Bounds, audited_vectors
 from collabopt.swarm.allreduce.chunks import as_bytes, codec_for, norms_chunk, receive_chunk
 from collabopt.swarm.allreduce.combine import LOOP_VALUES, Combiner, Input
 from collabopt.swarm.allreduce.mesh import Mesh, PartServer
@@ -88,21 +88,12 @@ class Root:
         beside = range(layout.vector_chunks, len(self._chunks))
         self._beside = Reducer(plan, layout, 0, beside, mesh, self.findings) if beside else None
         volunteers = {seat.reduces: seat for seat in plan.seats if seat.reduces}
-        chance, shares = audit_chance(plan), layout.lanes(plan.lanes)
-        certain = {
-            (group, shares[lane][int(signer.draw(plan.id, seat.contact.id) * len(shares[lane]))])
-            for (group, lane), seat in volunteers.items()
-            if seat.contact.id in brief.suspects
-        }
-
-        def is_audited(group: int, chunk: int) -> bool:
-            return (group, chunk) in certain or signer.draw(plan.id, group, chunk) < chance
-
-        shared = SourceContext(plan, layout, mesh, offload, is_audited, report)
+        draw = AuditDraw(plan, layout, signer, brief.suspects)
+        shared = SourceContext(plan, layout, mesh, offload, draw, report)
         groups = [group for group in range(plan.groups + 1) if plan.members_of(group)]
         self._lanes = [
             _Lane(share, {g: LaneSource(shared, g, share, volunteers.get((g, lane))) for g in groups})
-            for lane, share in enumerate(shares)
+            for lane, share in enumerate(layout.lanes(plan.lanes))
         ]
         part = partial(Part, plan=plan.id, phase=0)
         self.servers: dict[Part, PartServer] = {part(): _Server(self._serve_beside, self._close_beside)}

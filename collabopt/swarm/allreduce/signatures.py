@@ -10,6 +10,7 @@ from blake3 import blake3
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from collabopt.admission.keys import is_signed
+from collabopt.protocol.messages import Shown
 from collabopt.protocol.records import Plan, Seat, digest_of
 from collabopt.swarm.allreduce.combine import Input
 
@@ -36,9 +37,9 @@ def _statement(purpose: str, plan: Plan, *fields: object) -> bytes:
     return bytes(msgpack.packb(["collabopt", 1, purpose, plan.id, *fields]))
 
 
-def sent(plan: Plan, chunk: int, digest: bytes, magnitude: float) -> bytes:
-    """A contributor's."""
-    return _statement("sent", plan, chunk, digest, magnitude)
+def sent(plan: Plan, chunk: int, digests: Sequence[bytes], magnitude: float) -> bytes:
+    """A contributor's, over each piece, so that an audit need not fetch the others."""
+    return _statement("sent", plan, chunk, digests, magnitude)
 
 
 def reduced(plan: Plan, chunk: int, digest: bytes, absent: Sequence[int], inputs: bytes) -> bytes:
@@ -56,6 +57,6 @@ def carried(plan: Plan, chunk: int, digest: bytes, seal: bytes) -> bytes:
     return _statement("carried", plan, chunk, digest, seal)
 
 
-def inputs_digest(inputs: Sequence[Input]) -> bytes:
+def inputs_digest(inputs: Sequence[Input] | Sequence[Shown]) -> bytes:
     """A checked signature stands for the chunk that it covers."""
     return digest_of(each.signature for each in inputs)

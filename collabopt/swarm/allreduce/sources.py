@@ -8,13 +8,13 @@ from functools import partial
 from typing import Literal, NamedTuple
 
 from collabopt._util.tasks import Signal
-from collabopt.protocol.messages import Cut, Magnitude, Reduced, Reroute, Sealed, Show, Signed
+from collabopt.protocol.messages import Cut, Reduced, Reroute, Sealed, Show, Shown
 from collabopt.protocol.news import MAX_CAUSE
 from collabopt.protocol.records import Plan, Seat, digest_of
-from collabopt.protocol.spec import Layout
+from collabopt.protocol.spec import Chunk, Layout
 from collabopt.swarm.allreduce import signatures
-from collabopt.swarm.allreduce.checks import find_lie, quorum_of
-from collabopt.swarm.allreduce.chunks import receive_chunk
+from collabopt.swarm.allreduce.checks import Audit, AuditDraw, quorum_of
+from collabopt.swarm.allreduce.chunks import pieces_of, receive_chunk
 from collabopt.swarm.allreduce.combine import Combiner, Input
 from collabopt.swarm.allreduce.mesh import Mesh
 from collabopt.swarm.allreduce.reducer import Findings, Group, Reducer
@@ -34,8 +34,7 @@ class SourceContext:
     layout: Layout
     mesh: Mesh
     offload: Offload
-    is_audited: Callable[[int, int], bool]
-    """By group and chunk."""
+    draw: AuditDraw
     report: Callable[[Reroute], None]
 
 
@@ -45,6 +44,8 @@ class Claim(NamedTuple):
     message: Reduced
     payload: Payload
     contributors: Sequence[Seat]
+    audited: tuple[int, ...]
+    """The numbers of the pieces that it must show."""
 
 
 class LaneSource:
@@ -113,23 +114,29 @@ class LaneSource:
         self._absent, self._received = absent, self._received + 1
         present = [seat for place, seat in enumerate(self.contributors) if place not in absent]
         # Only now that the result is fixed does it learn whether it is checked.
-        if audited := self._round.is_audited(self.group, index):
-            link.send(Show(chunk=index))
-        (self._audits if audited else self._claims)[index] = Claim(claim, payload, present)
+        if audited := self._round.draw.pieces(self.group, index):
+            link.send(Show(chunk=index, pieces=audited))
+        (self._audits if audited else self._claims)[index] = Claim(claim, payload, present, audited)
+
+    def _pieces(self, index: int) -> list[Chunk]:
+        return pieces_of(self._round.layout, self._round.layout.chunks_in(self._round.plan.codec)[0][index])
 
     async def _audit(self, link: Link, index: int) -> None:
         if (claim := self._audits.get(index)) is None:
             raise PeerError(link.remote, "showed inputs that nobody asked for", bad_input=True)
-        plan, layout, inputs = self._round.plan, self._round.layout, []
+        plan, layout, combiner = self._round.plan, self._round.layout, Combiner()
+        signed: list[tuple[Seat, Shown]] = []
+        inputs: dict[int, list[Input]] = {number: [] for number in claim.audited}
         for seat in claim.contributors:
-            magnitude = await link.receive(Magnitude, limit=256, patience=PATIENCE)
-            signed = await link.receive(Signed, limit=256, patience=PATIENCE)
-            chunk = layout.chunks_in(seat.codec)[0][index]
-            payload = await receive_chunk(link, chunk, PATIENCE + plan.seconds)
-            inputs.append(Input(seat, chunk.codec, payload, magnitude.value, signed.signature))
-        chunk, combiner = layout.chunks_in(plan.codec)[0][index], Combiner()
-        check = partial(find_lie, plan, index, chunk, claim.message, claim.payload, inputs, combiner)
-        lie = await self._round.offload(check)
+            signed.append(
+                (seat, shown := await link.receive(Shown, limit=MAX_CLAIM_BYTES, patience=PATIENCE))
+            )
+            pieces = pieces_of(layout, layout.chunks_in(seat.codec)[0][index])
+            for number in claim.audited:
+                payload = await receive_chunk(link, pieces[number], PATIENCE + plan.seconds)
+                inputs[number].append(Input(seat, pieces[number].codec, payload, shown.magnitude))
+        audit = Audit(index, self._pieces(index), signed, inputs)
+        lie = await self._round.offload(partial(audit.find_lie, plan, claim.message, claim.payload, combiner))
         combiner.free()
         if lie is not None:
             message = claim.message
@@ -174,9 +181,12 @@ class LaneSource:
             return True
         return self.share[position] in self._claims if self.volunteer else not self.members.lacking(position)
 
-    def inputs_awaited(self, position: int) -> int:
+    def inputs_awaited(self, position: int) -> float:
         """How many contributors' chunks must cross our link before it has that position."""
-        return len(self.contributors) if not self.volunteer or self.share[position] in self._audits else 0
+        if not self.volunteer:
+            return len(self.contributors)
+        claim = self._audits.get(index := self.share[position])
+        return len(self.contributors) * len(claim.audited) / len(self._pieces(index)) if claim else 0.0
 
     async def take(self, position: int) -> Claim | list[Input]:
         index = self.share[position]

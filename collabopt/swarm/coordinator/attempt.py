@@ -10,7 +10,7 @@ from statistics import median_low
 from typing import NamedTuple
 
 from collabopt.protocol.messages import Cut, Done, Ready, Reroute
-from collabopt.protocol.records import Head, Plan, Seat
+from collabopt.protocol.records import MIN_WITNESSES, Head, Plan, Seat
 from collabopt.protocol.spec import Layout
 from collabopt.swarm.allreduce.chunks import size_of
 from collabopt.swarm.allreduce.mesh import flush_seconds
@@ -127,13 +127,19 @@ class Attempt:
         answers = sorted(self.ready_at.get(member, inf) for member in self.excused())
         return min(answers[(len(answers) - 1) // 2], self.backlog.until) if answers else self.called_at
 
+    def _half_answered_at(self) -> float:
+        """Until then the call may be queueing on our own link, as behind a state that we give."""
+        answers = sorted(self.ready_at.get(member, inf) for member in self.members if not member.trusted)
+        return answers[(len(answers) - 1) // 2] if len(answers) > MIN_WITNESSES else -inf
+
     def stragglers(self, at: float) -> list[MemberState]:
         """The awaited, if the attempt can go on without them and has waited long enough."""
         awaited = self.awaited()
         if self.plan is None:
             extra = max((self.extra_grace.get(member, 0.0) for member in awaited), default=0.0)
             since = max(self.called_at + self.grace, self.cleared_at())
-            over = at > since + max(extra + self.slack / 2, self.slack)
+            due = since + max(extra + self.slack / 2, self.slack)
+            over = at > min(max(due, self._half_answered_at() + self.slack / 2), due + 2 * self.slack)
             return awaited if over and not any(member.trusted for member in awaited) else []
         results = [self.done_at[m] for m, done in self.done.items() if m.trusted and done.digest is not None]
         if not results or any(map(self.reduces, awaited)):

@@ -44,7 +44,7 @@ class Shape(NamedTuple):
 def trusted_bytes(groups: int, direct: int, size: Size) -> tuple[float, float]:
     """What the trusted reducer receives, and what it sends."""
     sent, result = size
-    return groups * result + (audited_vectors(groups) + direct) * sent, (groups + direct) * result
+    return (groups + audited_vectors(groups)) * result + direct * sent, (groups + direct) * result
 
 
 def seconds_of(load: Load, groups: int, lanes: int, link: Bandwidth) -> float:
@@ -53,9 +53,7 @@ def seconds_of(load: Load, groups: int, lanes: int, link: Bandwidth) -> float:
     chunks = ceil(load.chunks / lanes)
     share = chunks / load.chunks
     incoming = (share * load.contributors / groups * sent + (1 + share) * result) / link.down
-    outgoing = (
-        share * ((load.listeners / groups + 1) * result + audited_vectors(groups) / groups * sent) + sent
-    )
+    outgoing = share * ((load.listeners + audited_vectors(groups)) / groups + 1) * result + sent
     stages = (
         incoming,
         outgoing / link.up,

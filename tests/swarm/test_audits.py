@@ -1,0 +1,169 @@
+"""What the trusted reducer's audits and bounds do to volunteers that lie. The runs are simulated."""
+
+import json
+from collections import Counter
+from unittest.mock import patch
+
+import pytest
+import torch
+
+from benchmarks.liars import PROVEN, Liars
+from collabopt import AdmissionError
+from collabopt.admission.keys import is_signed
+from collabopt.codecs.base import BLOCK_ALIGNMENT
+from collabopt.protocol.spec import MAX_PIECES, Layout, Section
+from collabopt.swarm.allreduce.checks import AuditDraw, audit_chance
+from collabopt.swarm.allreduce.chunks import PIECES_WANTED, as_bytes, as_tensor, codec_for, pieces_of, split
+from collabopt.swarm.allreduce.signatures import Signer
+from tests.sim.public import MBIT
+from tests.sim.scale import LIGHT, Scale, grouped_run, two_lie
+
+SMALL_MODEL = Scale(
+    chunks=4,
+    chunk_values=8 * BLOCK_ALIGNMENT,
+    values=120_001,
+    organiser=(8 * MBIT,) * 2,
+    link=(16 * MBIT,) * 2,
+)
+"""As the demo's: a lane is one chunk of eight pieces. The last piece is short."""
+
+
+def layout_of(numel, codec="none"):
+    return Layout(phases=((Section(numel=numel, codec=codec),),))
+
+
+def decoded(codec, payload, numel):
+    codec_for(codec).check(as_tensor(payload), numel)
+    codec_for(codec).decode(as_tensor(payload), values := torch.empty(numel))
+    return values
+
+
+@pytest.mark.parametrize("codec", ["none", "fp16", "bf16", "int8", "int4", "topk:k=64"])
+@pytest.mark.parametrize("numel", [1, 4096, 4097, 30_001, 32_768])
+def test_the_pieces_of_a_chunk_hold_its_very_values(codec, numel):
+    [[chunk]] = (layout := layout_of(numel, codec)).chunks
+    payload, pieces = as_bytes(codec_for(codec).encode(torch.randn(numel))), pieces_of(layout, chunk)
+    parts = [decoded(codec, each, p.numel) for each, p in zip(split(payload, pieces), pieces, strict=True)]
+    assert torch.equal(torch.cat(parts), decoded(codec, payload, numel))
+
+
+@pytest.mark.parametrize("codec", ["none", "int8"])
+@pytest.mark.parametrize("numel", [600_000, 1 << 20, 3_000_000, 10_000_000, 124_000_000])
+def test_a_model_has_pieces_enough_and_a_large_ones_are_its_chunks(codec, numel):
+    [chunks] = (layout := layout_of(numel, codec)).chunks
+    counts = [len(pieces_of(layout, chunk)) for chunk in chunks]
+    assert max(counts) <= MAX_PIECES
+    assert PIECES_WANTED // 2 <= sum(counts) <= max(PIECES_WANTED, len(chunks))
+
+
+@pytest.fixture(scope="module")
+def plan():
+    """Of eight contributors in one group."""
+    with grouped_run(LIGHT, same_start=True, min_peers=8) as run:
+        run.until_grouped()
+        return run.plan
+
+
+def test_every_piece_has_the_same_chance_and_no_chunk_of_a_small_group_escapes(plan):
+    layout, counts = layout_of(8 * BLOCK_ALIGNMENT), Counter()
+    for secret in range(2000):
+        pieces = AuditDraw(plan, layout, Signer(secret.to_bytes(32)), ()).pieces(1, 0)
+        assert len(set(pieces)) in (1, 2)
+        counts.update(pieces)
+    assert [counts[number] / 2000 for number in range(8)] == pytest.approx([1.5 / 8] * 8, abs=0.03)
+
+
+def test_sparse_contributions_are_all_audited_while_they_weigh_no_more_than_their_result(plan):
+    assert audit_chance(plan, layout_of(100_000, "topk:k=64")) == 1.0
+
+
+@pytest.mark.parametrize(
+    "recipe",
+    [
+        {},
+        {"codec": "int4"},
+        {"codec": "auto"},
+        {"codec": "fp16", "aggregator": "clip"},
+        {"aggregator": "mean"},
+    ],
+    ids=str,
+)
+def test_no_flipped_lane_of_a_small_model_is_ever_used(recipe):
+    with Liars() as liars, grouped_run(SMALL_MODEL, limits={"worthwhile": 9.0}, **recipe) as run:
+        world = run.world
+        chosen, since = two_lie(run, liars, "everywhere"), world.now
+        world.goes_on(*(node for node in run.volunteers if node not in chosen), rounds=3)
+        assert world.sent("shown")
+        assert {event.peer for event in world.events("banned")} == {node.name for node in chosen}
+        for node in chosen:
+            first, *_ = claims = world.sent("reduced", by=node, since=since)
+            assert liars.told[node.name] >= len(claims)
+            assert len(world.history(first.at)) == len(world.history(claims[-1].at)), "all in one round"
+            assert world.sent("reroute", since=first.at)[0].at < world.history(first.at)[0].at
+
+
+@pytest.mark.parametrize("lie", ["forges", "one_block"])
+def test_a_lie_in_one_input_or_one_piece_is_proven_too(lie):
+    with Liars() as liars, grouped_run(SMALL_MODEL, limits={"worthwhile": 9.0}) as run:
+        world = run.world
+        chosen, last = two_lie(run, liars, lie), run.organiser.head.epoch + 20
+        world.until(lambda: len(world.events("banned")) == 2 or run.organiser.head.epoch > last, 300)
+        assert {event.peer for event in world.events("banned")} == {node.name for node in chosen}
+
+
+@pytest.mark.parametrize("lie", PROVEN)
+def test_a_proven_liar_is_banned_with_the_evidence_and_nobody_else_is(lie):
+    with Liars() as liars, grouped_run(LIGHT) as run:
+        world = run.world
+        chosen = two_lie(run, liars, lie)
+        last = run.organiser.head.epoch + 20
+        world.until(lambda: len(world.events("banned")) == 2 or run.organiser.head.epoch > last, 300)
+        world.goes_on(*(node for node in run.volunteers if node not in chosen), rounds=1)
+        assert {event.peer for event in world.events("banned")} == {node.name for node in chosen}
+        assert not world.events("excluded")
+        for event in world.events("banned"):
+            evidence = json.loads(event.evidence)
+            assert is_signed(*(bytes.fromhex(evidence[name]) for name in ("key", "statement", "signature")))
+        assert all(isinstance(node.member.error, AdmissionError) for node in chosen)
+        assert "banned" in str(chosen[0].member.error)
+
+
+def test_one_that_has_evaded_an_audit_is_audited_again_for_certain():
+    with Liars() as liars, grouped_run(LIGHT) as run:
+        world = run.world
+        run.until_grouped()
+        liar = run.reducers[0]
+        liars.lies[liar.name], liar.odd = "evades", True
+        with patch("collabopt.swarm.allreduce.checks.audit_chance", lambda *_: 1.0):
+            world.until(lambda: world.sent("reroute", to=liar))
+        with patch("collabopt.swarm.allreduce.checks.audit_chance", lambda *_: 0.0):
+            world.until(lambda: world.warned("may not reduce for others") == {liar.name}, within=60)
+
+
+def test_a_lie_that_no_audit_sees_is_no_larger_than_a_contribution(monkeypatch):
+    monkeypatch.setattr("collabopt.swarm.allreduce.checks.audit_chance", lambda *_: 0.0)
+    with Liars() as liars, grouped_run(LIGHT) as run:
+        run.until_grouped()
+        for node in run.volunteers:
+            liars.lies[node.name], node.odd = "hugely", True
+        run.world.await_rounds(2)
+        assert liars.told.total()
+        [entry] = run.organiser.member._sync.history.after(run.plan.parent)
+        run.organiser.engine.method.exchanges[0].decode(entry, mean := torch.empty(8 * BLOCK_ALIGNMENT))
+        honest = torch.cat([p.grad.flatten() for p in run.volunteers[0].model.parameters()])
+        slope = honest / honest[-1]
+        ratios = mean.view(8, -1).norm(dim=1) / slope.view(8, -1).norm(dim=1)
+        assert 1.05 < ratios[1:].max() <= 1.5
+
+
+def test_a_ban_outlasts_the_coordinator():
+    with Liars() as liars, grouped_run(LIGHT) as run:
+        world = run.world
+        liar = two_lie(run, liars, "to_some")[0]
+        world.until(lambda: liar.member.error)
+        world.kill(liar)
+        run.organiser.member._coordinator.resign()
+        world.await_rounds(1)
+        (again := world.restart(liar)).odd = True
+        world.until(lambda: again.member and again.member.error, 60)
+        assert "banned" in str(again.member.error)
