@@ -91,7 +91,9 @@ def _clip(blocks: torch.Tensor, weights: Floats, leeway: Floats, level: Floats, 
     squares, products = (_pairwise if len(weights) <= FEW else _through_sums)(blocks)
     norms = numpy.sqrt(squares)
     usual = lower_median(norms / leeway)
-    untouched = usual == 0
+    if (untouched := usual == 0).any():
+        # Whether a tiny square is zero depends on the precision, and an audit must reach the same answer.
+        untouched &= lower_median(blocks.any(2).double().numpy()) == 0
     limit = NORM_MULTIPLE * numpy.where(untouched, level * BLOCK**0.5, usual)
     shrink = _shrinking(norms, limit * leeway)
     kept = shrink * squares * shrink

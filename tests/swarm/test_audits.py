@@ -10,14 +10,16 @@ import torch
 from benchmarks.liars import PROVEN, Liars
 from collabopt import AdmissionError
 from collabopt.admission.keys import is_signed
+from collabopt.codecs.aggregators import clip
 from collabopt.codecs.base import BLOCK_ALIGNMENT
 from collabopt.protocol.spec import MAX_PIECES, Layout, Section
-from collabopt.swarm.allreduce.checks import AuditDraw, audit_chance
+from collabopt.swarm.allreduce.checks import UNDERFLOW, AuditDraw, audit_chance
 from collabopt.swarm.allreduce.chunks import PIECES_WANTED, as_bytes, as_tensor, codec_for, pieces_of, split
 from collabopt.swarm.allreduce.signatures import Signer
 from tests.sim.public import MBIT
 from tests.sim.scale import LIGHT, Scale, grouped_run, two_lie
 
+CHANCE = "collabopt.swarm.allreduce.checks.audit_chance"
 SMALL_MODEL = Scale(
     chunks=4,
     chunk_values=8 * BLOCK_ALIGNMENT,
@@ -54,6 +56,18 @@ def test_a_model_has_pieces_enough_and_a_large_ones_are_its_chunks(codec, numel)
     counts = [len(pieces_of(layout, chunk)) for chunk in chunks]
     assert max(counts) <= MAX_PIECES
     assert PIECES_WANTED // 2 <= sum(counts) <= max(PIECES_WANTED, len(chunks))
+
+
+@pytest.mark.parametrize("centered", [False, True])
+def test_a_block_is_clipped_alike_whatever_a_contributor_puts_in_the_others(centered):
+    """Or it could have an honest volunteer banned. Here a huge block takes the whole chunk into fp64."""
+    rows = torch.randn(5, 2, BLOCK_ALIGNMENT, generator=torch.Generator().manual_seed(0))
+    rows[0, 0], rows[0, 1], rows[1:3, 1] = 1e30, 1e-30, 0.0
+    whole, piece = (
+        clip(each.flatten(1).contiguous(), [4] * 5, [1.0] * 5, centered=centered)
+        for each in (rows, rows[:, 1:])
+    )
+    assert (whole.values[BLOCK_ALIGNMENT:] - piece.values).norm() < UNDERFLOW
 
 
 @pytest.fixture(scope="module")
@@ -111,6 +125,42 @@ def test_a_lie_in_one_input_or_one_piece_is_proven_too(lie):
         assert {event.peer for event in world.events("banned")} == {node.name for node in chosen}
 
 
+def test_where_every_chunk_is_audited_a_lost_line_is_one_strike_as_anywhere():
+    with grouped_run(SMALL_MODEL, limits={"worthwhile": 9.0}) as run:
+        world = run.world
+        run.until_grouped()
+        unlucky = run.reducers[0]
+        lost = world.instead_of(unlucky, "show", lambda stream, parts: stream.reset())
+        world.await_rounds(2)
+        assert lost.fired
+        [conduct] = run.organiser.member._coordinator._volunteers._conduct.values()
+        assert (conduct.strikes, conduct.owed_audits) == (1, 3)
+
+
+def test_a_member_that_hangs_up_cannot_make_a_volunteer_seem_to_evade():
+    """The audit of the chunk before is still open, and its answer takes longer than the slack."""
+    scale = SMALL_MODEL._replace(reachable=2, organiser=(MBIT, MBIT))
+    with (
+        grouped_run(scale, limits={"worthwhile": 9.0}, aggregator="mean") as run,
+        patch(CHANCE, lambda *_: 1.0),
+    ):
+        world = run.world
+        run.until_grouped(within=600)
+        member, victim = next(node for node in run.volunteers if node.host.reach != "open"), run.reducers[0]
+        member.odd, streams = True, []
+
+        def send_it_one_chunk(stream, parts):
+            streams.extend([stream] * (stream.remote == victim.name))
+            if stream.remote != victim.name or len(streams) == 1:
+                stream.transmit(parts)
+
+        world.instead_of(member, "data", send_it_one_chunk, times=float("inf"))
+        world.after(victim, "reduced", lambda _: streams[0].reset())
+        world.until(lambda: world.sent("reroute"), within=600)
+        conducts = run.organiser.member._coordinator._volunteers._conduct
+        assert not any(conduct.owed_audits for conduct in conducts.values())
+
+
 @pytest.mark.parametrize("lie", PROVEN)
 def test_a_proven_liar_is_banned_with_the_evidence_and_nobody_else_is(lie):
     with Liars() as liars, grouped_run(LIGHT) as run:
@@ -134,14 +184,14 @@ def test_one_that_has_evaded_an_audit_is_audited_again_for_certain():
         run.until_grouped()
         liar = run.reducers[0]
         liars.lies[liar.name], liar.odd = "evades", True
-        with patch("collabopt.swarm.allreduce.checks.audit_chance", lambda *_: 1.0):
+        with patch(CHANCE, lambda *_: 1.0):
             world.until(lambda: world.sent("reroute", to=liar))
-        with patch("collabopt.swarm.allreduce.checks.audit_chance", lambda *_: 0.0):
+        with patch(CHANCE, lambda *_: 0.0):
             world.until(lambda: world.warned("may not reduce for others") == {liar.name}, within=60)
 
 
 def test_a_lie_that_no_audit_sees_is_no_larger_than_a_contribution(monkeypatch):
-    monkeypatch.setattr("collabopt.swarm.allreduce.checks.audit_chance", lambda *_: 0.0)
+    monkeypatch.setattr(CHANCE, lambda *_: 0.0)
     with Liars() as liars, grouped_run(LIGHT) as run:
         run.until_grouped()
         for node in run.volunteers:

@@ -24,17 +24,30 @@ KEPT_SHARE = 0.75
 """Of its group's contributors, a volunteer must keep so many. Or it could leave only its friends."""
 ROUNDING = 0.01
 """Of a typical input's norm in a block. Unlike hardware stays far within it."""
+UNDERFLOW = 1e-15
+"""A block of a smaller norm has squares that fp32 may lose."""
 
 
 def audited_vectors(groups: int) -> float:
     return max(AUDITED_VECTORS, AUDITED_FOR_A_GROUP * groups)
 
 
+def _grouped(plan: Plan) -> int:
+    return sum(bool(seat.samples and seat.group) for seat in plan.seats)
+
+
+def inputs_a_result(plan: Plan, layout: Layout) -> float:
+    """A group's sparse result has the bytes of many contributions."""
+    return size_of(layout, plan.codec, _grouped(plan) // plan.groups) / size_of(layout, plan.codec)
+
+
 def audit_chance(plan: Plan, layout: Layout) -> float:
-    """For each piece of each group. A sparse result has the bytes of many contributions."""
-    contributors = sum(bool(seat.samples and seat.group) for seat in plan.seats)
-    result = size_of(layout, plan.codec, contributors // plan.groups) / size_of(layout, plan.codec)
-    return min(audited_vectors(plan.groups) * result / contributors, 1.0)
+    """For each piece of each group."""
+    return min(audited_vectors(plan.groups) * inputs_a_result(plan, layout) / _grouped(plan), 1.0)
+
+
+def audits_most_chunks(plan: Plan, layout: Layout) -> bool:
+    return audit_chance(plan, layout) * len(pieces_of(layout, layout.chunks_in(plan.codec)[0][0])) > 0.5
 
 
 class AuditDraw:
@@ -145,6 +158,6 @@ def _follows(piece: Chunk, result: Payload, inputs: Sequence[Input], combiner: C
     # In a plain mean, huge inputs may cancel, and leave their rounding behind.
     typical = sizes.max(0).values if piece.aggregator == "mean" else sizes.median(0).values
     encoding = _norms(_blocks(piece.codec, own, piece.numel) - exact)
-    allowed = 2 * encoding + ROUNDING * torch.maximum(typical, _norms(exact)) + torch.finfo().tiny ** 0.5
+    allowed = 2 * encoding + ROUNDING * torch.maximum(typical, _norms(exact)) + UNDERFLOW
     error = _norms(_blocks(piece.codec, result, piece.numel).double() - exact)
     return not (error > allowed).any()

@@ -97,7 +97,7 @@ class Relay:
                     Complaint(attempt=self._plan.attempt, lane=self._lane, chunk=chunk, lacks=error.peer)
                 )
                 # Giving up with an audit unanswered would look like hiding a lie.
-                await self._answered.until(lambda: not self._unanswered, self._plan.slack)
+                await self._answered.until(lambda: not self._unanswered, PATIENCE + self._plan.seconds)
             raise
 
     def _combine(self, chunk: Chunk, inputs: Sequence[Input]) -> Payload:

@@ -14,7 +14,7 @@ from collabopt.protocol.messages import Brief, Cut, Evidence, Part, Reroute, Res
 from collabopt.protocol.records import MAX_SECONDS, MIN_WITNESSES, Plan, Seat, digest_of
 from collabopt.protocol.spec import Chunk, Layout
 from collabopt.swarm.allreduce import signatures
-from collabopt.swarm.allreduce.checks import AuditDraw, Bounds, audited_vectors
+from collabopt.swarm.allreduce.checks import AuditDraw, Bounds, audited_vectors, inputs_a_result
 from collabopt.swarm.allreduce.chunks import as_bytes, codec_for, norms_chunk, receive_chunk
 from collabopt.swarm.allreduce.combine import LOOP_VALUES, Combiner, Input
 from collabopt.swarm.allreduce.mesh import Mesh, PartServer
@@ -89,7 +89,7 @@ class Root:
         self._beside = Reducer(plan, layout, 0, beside, mesh, self.findings) if beside else None
         volunteers = {seat.reduces: seat for seat in plan.seats if seat.reduces}
         draw = AuditDraw(plan, layout, signer, brief.suspects)
-        shared = SourceContext(plan, layout, mesh, offload, draw, report)
+        shared = SourceContext(plan, layout, mesh, offload, draw, inputs_a_result(plan, layout), report)
         groups = [group for group in range(plan.groups + 1) if plan.members_of(group)]
         self._lanes = [
             _Lane(share, {g: LaneSource(shared, g, share, volunteers.get((g, lane))) for g in groups})

@@ -35,6 +35,7 @@ class SourceContext:
     mesh: Mesh
     offload: Offload
     draw: AuditDraw
+    inputs_a_result: float
     report: Callable[[Reroute], None]
 
 
@@ -182,11 +183,13 @@ class LaneSource:
         return self.share[position] in self._claims if self.volunteer else not self.members.lacking(position)
 
     def inputs_awaited(self, position: int) -> float:
-        """How many contributors' chunks must cross our link before it has that position."""
+        """How many chunks of a result's size must cross our link before it has that position."""
         if not self.volunteer:
             return len(self.contributors)
-        claim = self._audits.get(index := self.share[position])
-        return len(self.contributors) * len(claim.audited) / len(self._pieces(index)) if claim else 0.0
+        if (claim := self._audits.get(index := self.share[position])) is None:
+            return 0.0
+        inputs = len(self.contributors) * len(claim.audited) / len(self._pieces(index))
+        return inputs / self._round.inputs_a_result
 
     async def take(self, position: int) -> Claim | list[Input]:
         index = self.share[position]

@@ -127,6 +127,10 @@ class Attempt:
         answers = sorted(self.ready_at.get(member, inf) for member in self.excused())
         return min(answers[(len(answers) - 1) // 2], self.backlog.until) if answers else self.called_at
 
+    def answers_due(self) -> float:
+        extra = max((self.extra_grace.get(member, 0.0) for member in self.awaited()), default=0.0)
+        return max(self.called_at + self.grace, self.cleared_at()) + max(extra + self.slack / 2, self.slack)
+
     def _half_answered_at(self) -> float:
         """Until then the call may be queueing on our own link, as behind a state that we give."""
         answers = sorted(self.ready_at.get(member, inf) for member in self.members if not member.trusted)
@@ -136,9 +140,7 @@ class Attempt:
         """The awaited, if the attempt can go on without them and has waited long enough."""
         awaited = self.awaited()
         if self.plan is None:
-            extra = max((self.extra_grace.get(member, 0.0) for member in awaited), default=0.0)
-            since = max(self.called_at + self.grace, self.cleared_at())
-            due = since + max(extra + self.slack / 2, self.slack)
+            due = self.answers_due()
             over = at > min(max(due, self._half_answered_at() + self.slack / 2), due + 2 * self.slack)
             return awaited if over and not any(member.trusted for member in awaited) else []
         results = [self.done_at[m] for m, done in self.done.items() if m.trusted and done.digest is not None]

@@ -262,13 +262,14 @@ class Rounds:
         table, stragglers = self._table, attempt.stragglers(now()) or self._silent_in_a_crowd(attempt)
         if attempt.plan is None and len(attempt.members) - len(stragglers) < table.min_peers():
             stragglers = []
+        waited_until = min(now(), attempt.answers_due()) if stragglers else now()
         for member in stragglers:
             member.stalled = True
             if member.trusted:
                 table.bench(member, now())
             if attempt.plan is None and not attempt.backlog.excuses(member, now()):
                 since = max(attempt.ready_at.values(), default=attempt.called_at)
-                table.charge(member, max(now() - since, SPOILT_SECONDS), now())
+                table.charge(member, max(waited_until - since, SPOILT_SECONDS), now())
             self._go_on_without(attempt, member, "it did not answer in time")
         if (plan := attempt.plan) and now() > attempt.started_at + 2 * (plan.seconds + plan.slack) + SILENCE:
             self._retry_if_overdue(attempt, plan)

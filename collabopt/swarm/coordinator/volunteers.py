@@ -16,7 +16,7 @@ from collabopt.protocol.messages import MAX_SUSPECTS, Brief, Complaint, Cut, Exc
 from collabopt.protocol.records import MAX_SECONDS, Head, Plan, Seat
 from collabopt.protocol.spec import Layout
 from collabopt.swarm.allreduce import signatures
-from collabopt.swarm.allreduce.checks import audited_vectors
+from collabopt.swarm.allreduce.checks import audited_vectors, audits_most_chunks
 from collabopt.swarm.allreduce.chunks import codec_for
 from collabopt.swarm.allreduce.sources import evidence_of
 from collabopt.swarm.coordinator import groups
@@ -169,7 +169,7 @@ class Volunteers:
                 self._ban(member, reroute.cause, reroute.evidence, at)
             elif reroute.fault == "evaded":  # at once, or spoiling the attempt would erase it
                 self._of(member).owed_audits = AUDITS_FOR_EVADING
-                self._strike(member, STRIKES_FOR_EVADING, at)
+                self._strike(member, _strikes_for_evading(attempt), at)
 
     def note_complaint(self, attempt: Attempt, member: MemberState, complaint: Complaint, at: float) -> None:
         plan, place = attempt.plan, (attempt.seats[member].group, complaint.lane)
@@ -252,6 +252,8 @@ class Volunteers:
                 continue
             member.good_rounds = 0
             member.doubted.set()
+            if reroute.fault == "evaded" and stalled:
+                self._strike(member, STRIKES_FOR_STALLING - _strikes_for_evading(attempt), at)
             if reroute.fault == "failed" and not lost[seat.reduces[0]] and member not in disputed:
                 lacked = attempt.lacked.get(member)
                 if lacked is None:
@@ -306,6 +308,12 @@ class Volunteers:
         self._table.journal.record.note_event("banned", member.id, name, cause, json.dumps(signed))
         self._table.penalties.punish("lie", member.account, at)
         self.banned.append(member)
+
+
+def _strikes_for_evading(attempt: Attempt) -> int:
+    """Where an audit is nearly always open, an honest failure leaves one unanswered too."""
+    assert attempt.plan is not None
+    return 1 if audits_most_chunks(attempt.plan, attempt.layout) else STRIKES_FOR_EVADING
 
 
 def _held_by_volunteers(attempt: Attempt, plan: Plan) -> dict[MemberState, float]:
