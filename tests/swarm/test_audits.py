@@ -50,7 +50,7 @@ def test_the_pieces_of_a_chunk_hold_its_very_values(codec, numel):
 
 
 @pytest.mark.parametrize("codec", ["none", "int8"])
-@pytest.mark.parametrize("numel", [600_000, 1 << 20, 3_000_000, 10_000_000, 124_000_000])
+@pytest.mark.parametrize("numel", [133_120, 1 << 18, 600_000, 1 << 20, 3_000_000, 10_000_000, 124_000_000])
 def test_a_model_has_pieces_enough_and_a_large_ones_are_its_chunks(codec, numel):
     [chunks] = (layout := layout_of(numel, codec)).chunks
     counts = [len(pieces_of(layout, chunk)) for chunk in chunks]

@@ -11,8 +11,9 @@ from collabopt.protocol.records import digest_of
 from collabopt.protocol.spec import AUTO, Chunk, Layout
 from collabopt.swarm.rpc.link import Link, Payload, PeerError
 
-PIECES_WANTED = 256
-"""Of the vector. What a liar can spoil before an audit meets it falls with their number."""
+PIECES_WANTED = 64
+"""Of the vector. What a liar can spoil before an audit meets it falls with their number, but each
+audit costs its chunk a round trip."""
 
 codec_for = lru_cache(maxsize=32)(codec_named)
 
