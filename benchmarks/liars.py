@@ -10,12 +10,15 @@ from collabopt.codecs.base import BLOCK_ALIGNMENT
 from collabopt.protocol.messages import Sealed
 from collabopt.protocol.records import digest_of
 from collabopt.swarm.allreduce import signatures
+from collabopt.swarm.allreduce.carried import CarriedAllReduce, Feed
 from collabopt.swarm.allreduce.chunks import as_bytes, as_tensor, codec_for
 from collabopt.swarm.allreduce.relay import Relay
 
 PROVEN = ("everywhere", "hugely", "one_block", "to_some", "forges")
 UNPROVEN = ("withholds", "omits", "evades", "starves")
 """No signature shows these, so they cost a volunteer only the work of reducing."""
+OF_CARRIERS = ("to_some", "starves")
+"""All that a volunteer can do which only passes results on."""
 
 
 class Liars(ExitStack):
@@ -27,14 +30,23 @@ class Liars(ExitStack):
 
     def __enter__(self):
         super().__enter__()
-        begin = Relay.__init__
+        begin, begin_carrying = Relay.__init__, CarriedAllReduce.__init__
 
         def begin_lying(relay, *args):
             begin(relay, *args)
             if (lie := self.lies.get(relay._mesh.me)) is not None:
                 getattr(self, f"_{lie}")(relay)
 
+        def begin_carrying_falsely(exchange, *args):
+            begin_carrying(exchange, *args)
+            if (lie := self.lies.get(exchange._mesh.me)) in OF_CARRIERS:
+                for feed in exchange._feeds.values():
+                    feed._chunks = exchange._layout.chunks_in(exchange.plan.codec)[0]
+                    feed._signer = exchange._signer
+                    getattr(self, f"_{lie}")(feed)
+
         self.enter_context(patch.object(Relay, "__init__", begin_lying))
+        self.enter_context(patch.object(CarriedAllReduce, "__init__", begin_carrying_falsely))
         return self
 
     def _alter(self, relay, change):
@@ -92,17 +104,32 @@ class Liars(ExitStack):
 
         self._take(relay, forge)
 
+    def _deceives(self, liar, link):
+        """About one listener in three."""
+        deceived = (sum(link.remote.encode()) + liar._plan.parent.epoch) % 7 < 2
+        self.told[liar._mesh.me] += (deceived := deceived and link.remote not in self.lies)
+        return deceived
+
     def _serve(self, relay, answer):
-        """`answer(frames)` is what one listener in three gets, in place of a chunk of the result."""
+        """`answer(frames)` is what some listeners get, in place of a chunk of the result."""
+        if isinstance(relay, Feed):
+
+            def send(link, position):
+                frames = relay._results[position]
+                for frame in (
+                    answer(relay._share[position], *frames) if self._deceives(relay, link) else frames
+                ):
+                    link.send(frame)
+
+            relay._send = send
+            return
         reducer = relay.reducer
 
         def publish(*frames):
             reducer._results.append(frames)
             index = relay._share[len(reducer._results) - 1]
             for link in reducer._listeners:
-                deceived = (sum(link.remote.encode()) + relay._plan.parent.epoch) % 7 < 2
-                self.told[relay._mesh.me] += (deceived := deceived and link.remote not in self.lies)
-                for frame in answer(index, *frames) if deceived else frames:
+                for frame in answer(index, *frames) if self._deceives(relay, link) else frames:
                     link.send(frame)
 
         reducer.publish = publish

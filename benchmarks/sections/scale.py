@@ -33,11 +33,14 @@ from collabopt.swarm.sync.donor import Donor
 LIMIT = 420
 RATE, GRADIENT_BYTES = 50, 4 * PARAMETERS
 REDUCERS = {"alone": "the organiser", "groups": "volunteers"}
+CARRIED = "the organiser, and volunteers carry"
 
 
 class Organiser(Follower):
+    duty, line = "reduce", Line(RATE, RATE)
+
     def join(self, **options):
-        handle_of(self.peer).enlist_volunteers("reduce")
+        handle_of(self.peer).enlist_volunteers(self.duty)
         super().join(**options)
 
     def state_bytes(self):
@@ -45,9 +48,9 @@ class Organiser(Follower):
 
     def estimates(self, volunteers, reachable):
         """With the organiser reducing alone, and in groups."""
-        layouts, line = OptimizerHandle(self.optimizer).method.spec.layouts, Line(RATE, RATE)
-        crowds = (Crowd(volunteers, reducers, reachable, line) for reducers in (0, reachable))
-        return [estimate(layouts, self.state_bytes(), line, crowd)._asdict() for crowd in crowds]
+        layouts, theirs = OptimizerHandle(self.optimizer).method.spec.layouts, Line(RATE, RATE)
+        crowds = (Crowd(volunteers, n * (self.duty == "reduce"), n, theirs) for n in (0, reachable))
+        return [estimate(layouts, self.state_bytes(), self.line, crowd)._asdict() for crowd in crowds]
 
     def donated(self, workers):
         """Follow until that many have counted. Returns the states' worth that it has donated meanwhile."""
@@ -58,6 +61,12 @@ class Organiser(Follower):
             while len(self.optimizer.last_round.samples) < workers:
                 handle.follow(0.2)
         return sum(link.bytes_sent for link in links) / self.state_bytes()
+
+
+class AtHome(Organiser):
+    """As under `reducers: trusted`."""
+
+    duty, line = "carry", Line(20, 200)
 
 
 class Distinct(Agreeing):
@@ -71,13 +80,13 @@ class Distinct(Agreeing):
 
 
 @contextmanager
-def _run(reachable, behind_nat=0, workload=Distinct, **options):
+def _run(reachable, behind_nat=0, workload=Distinct, organiser=Organiser, **options):
     with Crew() as crew:
-        run = Run(crew, workload, {"aggregator": "centered_clip", **options}, Organiser)
+        run = Run(crew, workload, {"aggregator": "centered_clip", **options}, organiser)
         volunteers = run.connect(reachable, up=RATE, down=RATE) + run.connect(
             behind_nat, nat=True, up=RATE, down=RATE
         )
-        run.organiser.host.shape(up=RATE, down=RATE)
+        run.organiser.host.shape(**organiser.line._asdict())
         yield run, volunteers
 
 
@@ -91,9 +100,10 @@ def _span(run, rounds):
     return {"seconds": period, "sent": sent / GRADIENT_BYTES, "received": received / GRADIENT_BYTES}
 
 
-def _rounds(quick, reachable, behind_nat):
+def _rounds(quick, reachable, behind_nat, organiser=Organiser):
     count = reachable + behind_nat
-    with _run(reachable, behind_nat, target_batch_size=1, min_peers=count) as (run, volunteers):
+    options = {"organiser": organiser, "target_batch_size": 1, "min_peers": count}
+    with _run(reachable, behind_nat, **options) as (run, volunteers):
         [estimated] = run.crew.call("estimates", count, reachable, on=[run.organiser])
         began = time.monotonic()
         run.join(volunteers)
@@ -130,9 +140,14 @@ def _newcomers(quick):
 ROWS = {
     "eight": partial(_rounds, reachable=8, behind_nat=0),
     "sixteen": partial(_rounds, reachable=8, behind_nat=8),
+    "carried": partial(_rounds, reachable=8, behind_nat=0, organiser=AtHome),
     "newcomers": _newcomers,
 }
-LABELS = {"eight": "8, all reachable", "sixteen": "16, half behind NAT"}
+LABELS = {
+    "eight": "8, all reachable",
+    "sixteen": "16, half behind NAT",
+    "carried": "8, for an organiser at home",
+}
 
 
 def measure(quick, rows=ROWS):
@@ -153,10 +168,14 @@ def render(result):
             f"{traffic:.1f}",
         ]
 
-    runs = {LABELS[name]: row for name, row in result.items() if name in LABELS}
+    runs = {name: row for name, row in result.items() if name in LABELS}
     rows = [
-        [label, reducers, *cells(row[key], estimated)]
-        for label, row in runs.items()
+        [
+            LABELS[name],
+            CARRIED if (name, key) == ("carried", "groups") else reducers,
+            *cells(row[key], estimated),
+        ]
+        for name, row in runs.items()
         for (key, reducers), estimated in zip(REDUCERS.items(), row["estimated"], strict=True)
     ]
     header = [
@@ -167,9 +186,9 @@ def render(result):
         "Gradients that the organiser sends + receives",
     ]
     lines = [
-        f"With {label}, all have joined after {seconds(row['joined'])}, where "
+        f"With {LABELS[name]}, all have joined after {seconds(row['joined'])}, where "
         f"{seconds(row['estimated'][1]['join_seconds'])} is estimated."
-        for label, row in runs.items()
+        for name, row in runs.items()
     ]
     if "newcomers" in result:
         lines.append(f"For four newcomers, the organiser sends {result['newcomers']:.2f} times its state.")
@@ -191,7 +210,7 @@ def targets(result):
             3,
             "{:.1f}",
         )
-    if len(traffic) == len(LABELS):
+    if {"eight", "sixteen"} <= traffic.keys():
         ratio = traffic["sixteen"] / traffic["eight"]
         yield at_most("The organiser's traffic with 16 volunteers, beside 8", ratio, 1.5, "{:.2f} times")
     if "newcomers" in result:

@@ -31,8 +31,9 @@ class RoundReport:
 
 def report_of(entry: Entry) -> RoundReport:
     seats, cost = entry.plan.seats, entry.cost
-    parts = {seat.contact.id: bool(seat.reduces) if entry.plan.lanes else seat.share for seat in seats}
-    total = entry.plan.lanes * entry.plan.groups or sum(parts.values())
+    in_groups = entry.plan.volunteers_reduce
+    parts = {seat.contact.id: bool(seat.reduces) if in_groups else seat.share for seat in seats}
+    total = entry.plan.lanes * entry.plan.groups if in_groups else sum(parts.values())
     return RoundReport(
         epoch=entry.head.epoch,
         commit=entry.head.id.hex(),

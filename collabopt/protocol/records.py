@@ -102,7 +102,7 @@ class Seat(Record):
     group: Count = 0
     """In a round in groups, its own, from 1. With 0 it deals with the trusted reducer alone."""
     reduces: tuple[Count, Count] | None = None
-    """The group that it reduces for, and which lane."""
+    """The group that it reduces or carries for, and which lane."""
     key: Key = b""
 
     @property
@@ -143,6 +143,8 @@ class Plan(Record):
     groups: Count = 0
     lanes: Annotated[int, Field(ge=0, le=MAX_LANES)] = 0
     """With any, volunteers reduce: one for each group and each of so many equal parts of the vector."""
+    carried: bool = False
+    """Those volunteers only pass the result on, and every contribution goes to the trusted reducer."""
     whole: Whole | None = None
     """Set in an excerpt, which has only the seats that concern one member."""
 
@@ -194,6 +196,10 @@ class Plan(Record):
             if seat.share or seat.reduces:
                 found["reducer", seat.reduces[0] if seat.reduces else 0].append(seat)
         return found
+
+    @property
+    def volunteers_reduce(self) -> bool:
+        return self.lanes > 0 and not self.carried
 
     @property
     def has_many_groups(self) -> bool:

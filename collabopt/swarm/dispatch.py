@@ -75,7 +75,7 @@ class StreamDispatcher:
                 return  # we cannot know yet who may come in
             case Probe() if link.trusted:
                 await answer_probes(link, first)
-            case Part() if self.duty == "reduce":
+            case Part() if self.duty != "none":
                 await self._mesh.serve(link, first)
             case Carry() | Fetch() if self.duty != "none" and self.carrier and not env.trusted:
                 await self.carrier.serve(link, first)

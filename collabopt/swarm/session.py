@@ -34,8 +34,10 @@ from collabopt.protocol.messages import (
 )
 from collabopt.protocol.records import MAX_REDUCERS
 from collabopt.protocol.spec import RunSpec
+from collabopt.swarm.allreduce.carried import CarriedAllReduce
 from collabopt.swarm.allreduce.exchange import AllReduce
 from collabopt.swarm.allreduce.grouped import GroupedAllReduce
+from collabopt.swarm.allreduce.lanes import LaneExchange
 from collabopt.swarm.allreduce.mesh import Mesh
 from collabopt.swarm.allreduce.signatures import Signer
 from collabopt.swarm.environment import now
@@ -66,7 +68,7 @@ _EXCLUSIONS = {
 }
 
 
-Exchange = AllReduce | GroupedAllReduce
+Exchange = AllReduce | CarriedAllReduce | GroupedAllReduce
 
 
 @dataclass
@@ -181,10 +183,10 @@ class Session:
                     case Drop() as drop if exchange := self._exchange_of(drop.attempt):
                         exchange.drop(drop.peer)
                     case Reroute() as reroute:
-                        if isinstance(exchange := self._exchange_of(reroute.attempt), GroupedAllReduce):
+                        if isinstance(exchange := self._exchange_of(reroute.attempt), LaneExchange):
                             exchange.reroute(reroute.reducer)
                     case Delivered(attempt=number):
-                        if isinstance(exchange := self._exchange_of(number), GroupedAllReduce):
+                        if isinstance(exchange := self._exchange_of(number), LaneExchange):
                             exchange.note_delivered()
                     case Excluded() as excluded if sync:
                         log.warning(_EXCLUSIONS[excluded.kind], cause := one_line(excluded.cause))
@@ -315,7 +317,9 @@ class Session:
         attempt.enter(RoundPhase.EXCHANGING)
         self._mesh.begin(plan.parent.epoch)
         common = plan, layout, seat, self._mesh, contribution
-        if plan.lanes:
+        if plan.carried:
+            attempt.exchange = CarriedAllReduce(*common, self._signer, self._link.send)
+        elif plan.volunteers_reduce:
             attempt.exchange = GroupedAllReduce(
                 *common, self._signer, self._env.offload, self._link.send, start.brief
             )
@@ -364,7 +368,7 @@ class Session:
             elif attempt.phase is RoundPhase.EXCHANGING:
                 attempt.enter(RoundPhase.RECEIVING)
                 attempt.commit = commit
-                if isinstance(attempt.exchange, GroupedAllReduce):
+                if isinstance(attempt.exchange, LaneExchange):
                     attempt.exchange.note_commit()
             else:
                 self._finish(attempt, attempt.exchange, commit)

@@ -79,7 +79,8 @@ class OwnedWorld(World):
                 seats = commit.plan.seats
                 assert {seat.contact.id for seat in seats if seat.share} <= self.trusted
                 assert {seat.contact.id for seat in seats if seat.listens} & self.trusted
-                assert self.duty == "reduce" or not commit.plan.lanes
+                assert self.duty == "reduce" or not commit.plan.volunteers_reduce
+                assert self.duty != "none" or not commit.plan.lanes
                 assert commit.coordinator is None or commit.coordinator in self.trusted
 
     def token(self, role="contributor", lifetime=DAY, **options):

@@ -12,7 +12,7 @@ from math import inf
 from random import Random
 from typing import NamedTuple
 
-from benchmarks.liars import PROVEN, UNPROVEN, Liars
+from benchmarks.liars import OF_CARRIERS, PROVEN, UNPROVEN, Liars
 from collabopt.codecs.base import BLOCK_ALIGNMENT
 from tests.sim.loop import Violation
 from tests.sim.mischief import HABITS, ROBUST_HABITS, Mischief
@@ -22,6 +22,8 @@ from tests.sim.recipe import SLOTS, Recipe
 SEEDS_A_SETTING = 10
 FIRST_GROUPED_SEED = 1_000_000
 """From here on volunteers reduce and carry, and the odd peer may do that dishonestly."""
+FIRST_CARRIED_SEED = 2_000_000
+"""From here on they only carry, for an organiser whose downlink is the faster."""
 GOODPUT = 0.8
 LOOKS = {10: 0.85, 20: 0.82, 40: GOODPUT}
 """After so many rounds, a storm ends if it has kept this share. Only the last look can fail it, and by then
@@ -60,6 +62,10 @@ class Setting:
     deputy: str | None
     churn_rounds: int | None
     grouped: bool
+
+    @property
+    def carried(self):
+        return self.number >= FIRST_CARRIED_SEED // SEEDS_A_SETTING
 
 
 class Baseline(NamedTuple):
@@ -121,7 +127,7 @@ class PublicStorm:
         world, setting = self.world, self.setting
         world.internet.segment_seconds = 0.1
         rate = setting.rate * self._random.choice([1, 2] if setting.grouped else [setting.volunteers, 30])
-        world.add_organiser(up=rate, down=rate)
+        world.add_organiser(up=rate, down=rate * (5 if setting.carried else 1))
         if setting.deputy:
             follows = setting.deputy == "follows"
             world.add_deputy(follows=follows, up=rate, down=rate, batch_seconds=setting.batch_seconds)
@@ -204,7 +210,11 @@ def opened(setting, *, verbose=False):
     chunk = values // 3 + 1 if setting.deputy or setting.number % 3 == 0 else values
     options = {"chunk": chunk}
     if setting.grouped:  # although so few would gain nothing by it
-        options = {"chunk": BLOCK_ALIGNMENT, "duty": "reduce", "worthwhile": inf}
+        options = {
+            "chunk": BLOCK_ALIGNMENT,
+            "duty": "carry" if setting.carried else "reduce",
+            "worthwhile": inf,
+        }
     world = PublicWorld(
         setting.number, setting.recipe, admission=setting.admission, verbose=verbose, **options
     )
@@ -229,7 +239,9 @@ def play_baseline(storm):
 
 def draw_habits(setting, random):
     choices = HABITS if setting.recipe.aggregator == "mean" else HABITS + ROBUST_HABITS
-    if setting.grouped:
+    if setting.carried:
+        choices += tuple(f"{lie}_lane" for lie in OF_CARRIERS) * 2
+    elif setting.grouped:
         choices += ("withholds_lane", "starves_lane") if setting.recipe.aggregator == "mean" else LANE_HABITS
     return tuple(dict.fromkeys(random.choices(choices, k=random.choice([1, 1, 2]))))
 

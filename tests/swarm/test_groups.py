@@ -64,9 +64,8 @@ def test_the_organiser_has_work_long_before_the_uploads_have_ended():
         assert before <= 2 * run.plan.lanes * run.plan.contributors, "of six chunks to each lane"
 
 
-@pytest.mark.parametrize("duty", ["none", "carry"])
-def test_where_the_run_file_says_so_no_volunteer_sees_a_gradient(duty):
-    with grouped_run(LIGHT._replace(volunteers=5, reachable=5, chunks=4), duty=duty) as run:
+def test_in_a_run_of_version_1_volunteers_deal_with_the_organiser_alone():
+    with grouped_run(LIGHT._replace(volunteers=5, reachable=5, chunks=4), duty="none") as run:
         run.world.await_rounds(6)
         assert {frame.receiver for frame in run.world.sent("part")} == {run.organiser.name}
 

@@ -7,6 +7,7 @@ import torch
 
 import collabopt
 from collabopt.peer import handle_of
+from collabopt.swarm.allreduce.carried import Feed
 from collabopt.swarm.coordinator import groups
 from collabopt.swarm.sync.carrier import Carrier
 from tests.support.reference import assert_identical
@@ -40,9 +41,9 @@ def start(new_run, monkeypatch):  # noqa: F811
         member.model = model
         return run.stack.enter_context(member)
 
-    def start(kind, **options):
+    def start(kind, duty="reduce", **options):
         """The owner trains too, and the last volunteer declines."""
-        handle_of(owner := run.owner()).enlist_volunteers("reduce")
+        handle_of(owner := run.owner()).enlist_volunteers(duty)
         members = [join(owner, kind, **options)]
         guests = together(lambda index: run.guest(client_mode=index == PEERS - 1), range(1, PEERS))
         members += [join(guest, kind, **options) for guest in guests]
@@ -73,16 +74,30 @@ def test_the_mean_is_exact_through_volunteers_and_a_newcomer_loads_through_them(
     reducers = train(members)
     assert len(reducers[-1]) > 1
     assert reducers[-1] <= {guest.peer_id for guest in guests[:-1]}
+    assert_as_plain_pytorch(members[0].model)
+    assert_identical(*(member.model for member in (*members, add_newcomer())))
+    assert carried
 
+
+def test_it_is_exact_too_where_volunteers_only_pass_the_result_on(start, monkeypatch):
+    servers, serve = set(), Feed.serve
+    monkeypatch.setattr(Feed, "serve", lambda feed, link: servers.add(feed._mesh.me) or serve(feed, link))
+    members, guests, _ = start(collabopt.CollaborativeOptimizer, "carry", target_batch_size=1)
+    [owner] = set().union(*train(members))
+    assert len(servers) > 2
+    assert servers - {owner} <= {guest.peer_id for guest in guests[:-1]}
+    assert_as_plain_pytorch(members[0].model)
+    assert_identical(*(member.model for member in members))
+
+
+def assert_as_plain_pytorch(model):
     reference = make_model()
     optimizer = torch.optim.SGD(reference.parameters(), lr=RATE)
     for epoch in range(ROUNDS):
         (sum(loss_of(reference, peer, epoch) for peer in range(PEERS)) / PEERS).backward()
         optimizer.step()
         optimizer.zero_grad()
-    torch.testing.assert_close(members[0].model.state_dict(), reference.state_dict())
-    assert_identical(*(member.model for member in (*members, add_newcomer())))
-    assert carried
+    torch.testing.assert_close(model.state_dict(), reference.state_dict())
 
 
 def test_diloco_stays_identical_through_volunteers_under_a_robust_rule_and_a_lossy_codec(start):

@@ -60,20 +60,23 @@ class Estimate(NamedTuple):
 def estimate(layouts: Sequence[Layout], state_bytes: int, line: Line, crowd: Crowd) -> Estimate:
     own, theirs, count = line.payload, crowd.line.payload, crowd.volunteers
     chunks = min(layout.vector_chunks for layout in layouts)
+    carried = not crowd.reducers or not all(map(groups.can_reduce, layouts))
+    helpers = max(crowd.reducers, crowd.carriers) * all(len(layout.phases) == 1 for layout in layouts)
     for codec in get_args(ChosenCodec):  # as `auto` chooses, and any other codec ignores
         size = Size(*(fmean(size_of(layout, codec, senders) for layout in layouts) for senders in (1, count)))
         received, sent = count * size.contribution, count * size.result
         seconds = max(received / own.down, sent / own.up)
-        load = groups.Load(count, count, 0, size, chunks, min(own))
-        if (shape := groups.best_shape(load, [theirs] * crowd.reducers)) and shape.seconds < seconds:
-            (received, sent), seconds = groups.trusted_bytes(shape.groups, 0, size), shape.seconds
+        load = groups.Load(count, count, 0, size, chunks, min(own), 0.0, carried, own.down * carried)
+        shape = groups.best_shape(load, [theirs] * helpers)
+        if shape and shape.seconds < groups.WORTHWHILE * seconds:
+            (received, sent), seconds = groups.trusted_bytes(load, shape.groups), shape.seconds
         if seconds <= BUDGET_SECONDS:
             break
     first = min(count, LOADERS) if crowd.carriers else count
-    carried = (count - first) * state_bytes / (min(crowd.carriers, MAX_CARRIERS) * theirs.up or 1.0)
+    later = (count - first) * state_bytes / (min(crowd.carriers, MAX_CARRIERS) * theirs.up or 1.0)
     probing = min(count * PROBE_SECONDS / 8, PROBE_SECONDS)
     return Estimate(
-        received + sent, seconds, probing + (first + (count > first)) * state_bytes / own.up + carried
+        received + sent, seconds, probing + (first + (count > first)) * state_bytes / own.up + later
     )
 
 

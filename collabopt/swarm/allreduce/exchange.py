@@ -58,15 +58,7 @@ class AllReduce:
                         group.create_task(self._trade_with(seat, phase, share))
         if self._seat.listens:
             self.digest = digest_of(digest for digests in self._digests for digest in digests)
-        found = self._findings
-        return Done(
-            attempt=self.plan.attempt,
-            digest=self.digest,
-            rates=found.rates,
-            evidence=found.combiner.evidence(),
-            cuts=tuple(found.cuts.values()),
-            held=found.held,
-        )
+        return self._findings.done(self.plan, self.digest)
 
     def _begin_reducing(self, phase: int, group: asyncio.TaskGroup, offload: Offload) -> Reducer | None:
         if not (share := self._shares[phase][self.plan.seats.index(self._seat)]):

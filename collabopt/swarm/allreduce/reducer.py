@@ -16,7 +16,7 @@ from typing import NamedTuple
 import torch
 
 from collabopt._util.tasks import Signal
-from collabopt.protocol.messages import Cut, Magnitude, Resume, Sealed, Signed
+from collabopt.protocol.messages import Cut, Done, Magnitude, Resume, Sealed, Signed
 from collabopt.protocol.news import MAX_CAUSE
 from collabopt.protocol.records import MIN_WITNESSES, Plan, Seat
 from collabopt.protocol.spec import Chunk, Layout
@@ -47,6 +47,15 @@ class Group(NamedTuple):
     """Of one member's read-ahead."""
 
 
+class Outlet(NamedTuple):
+    """Takes a reducer's results. Its contributors get an empty frame for each, which opens their windows."""
+
+    send: Callable[[int, Payload], None]
+    """With the chunk's index."""
+    note_cut: Callable[[PeerError], None]
+    """A member is gone, or has been cut off."""
+
+
 @dataclass
 class Findings:
     """What a member's reducers have seen of the contributors in one attempt. `Done` explains each."""
@@ -55,6 +64,16 @@ class Findings:
     held: dict[str, float] = field(default_factory=dict)
     cuts: dict[str, Cut] = field(default_factory=dict)
     combiner: Combiner = field(default_factory=Combiner)
+
+    def done(self, plan: Plan, digest: bytes | None) -> Done:
+        return Done(
+            attempt=plan.attempt,
+            digest=digest,
+            rates=self.rates,
+            evidence=self.combiner.evidence(),
+            cuts=tuple(self.cuts.values()),
+            held=self.held,
+        )
 
 
 @dataclass(eq=False)
@@ -104,10 +123,12 @@ class Reducer:
         mesh: Mesh,
         findings: Findings,
         group: Group | None = None,
+        outlet: Outlet | None = None,
     ) -> None:
         seats = plan.seats if group is None else group.seats
         self._quorum = plan.quorum if group is None else group.quorum
         self._signed = group is not None
+        self._outlet = outlet
         self._plan = plan
         self._layout = layout
         self._robust = layout.robust
@@ -218,6 +239,8 @@ class Reducer:
 
     def cut(self, error: PeerError, *, late: bool = False) -> None:
         """Expect nothing more from that contributor. What it has sent so far counts, if the rule allows."""
+        if self._outlet is not None:
+            self._outlet.note_cut(error)
         sender = self._senders.get(error.peer)
         if sender is None or sender.ended or sender.ignored or sender.complete or self._error is not None:
             return
@@ -255,7 +278,10 @@ class Reducer:
         for position, chunk in enumerate(self._chunks):
             inputs = await self.take(position)
             combine = partial(self._combine, chunk, inputs, note_loss)
-            self.publish(await offload(combine) if is_slow(chunk, inputs) else combine())
+            result = await offload(combine) if is_slow(chunk, inputs) else combine()
+            if self._outlet is not None:
+                self._outlet.send(self._share[position], result)
+            self.publish(bytearray() if self._outlet else result)
             await asyncio.sleep(0)
         self.finish()
 

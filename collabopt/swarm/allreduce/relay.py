@@ -54,7 +54,8 @@ class Relay:
         self.reducer = Reducer(plan, layout, 0, self._share, mesh, self.findings, served)
         self._unanswered: dict[int, Sequence[Input]] = {}
         self._answered = Signal()
-        mesh.offer(Part(plan=plan.id, phase=0, lane=lane), self.reducer)
+        self.part = Part(plan=plan.id, phase=0, lane=lane)
+        mesh.offer(self.part, self.reducer)
 
     async def run(self, offload: Offload) -> None:
         part, link = Part(plan=self._plan.id, phase=0, lane=self._lane, of_group=True), None
@@ -115,8 +116,7 @@ class Relay:
             self._carry(index, message.signature, result)
 
     def _carry(self, index: int, seal: bytes, result: Payload) -> None:
-        statement = signatures.carried(self._plan, index, digest_of([result]), seal)
-        self.reducer.publish(Sealed(signature=seal, carrier=self._signer.sign(statement)), result)
+        self.reducer.publish(self._signer.endorse(self._plan, index, result, seal), result)
 
     def _show(self, link: Link, audit: Show) -> None:
         if audit.chunk not in self._unanswered:

@@ -11,7 +11,7 @@ from collabopt._util.tasks import Signal
 from collabopt.codecs.aggregators import Floats
 from collabopt.protocol.contact import Contact
 from collabopt.protocol.messages import Brief, Cut, Evidence, Part, Reroute, Resume, Sealed
-from collabopt.protocol.records import MAX_SECONDS, MIN_WITNESSES, Plan, Seat, digest_of
+from collabopt.protocol.records import MAX_SECONDS, MIN_WITNESSES, Plan, Seat
 from collabopt.protocol.spec import Chunk, Layout
 from collabopt.swarm.allreduce import signatures
 from collabopt.swarm.allreduce.checks import AuditDraw, Bounds, audited_vectors, inputs_a_result
@@ -190,10 +190,7 @@ class Root:
             vectors = sum(1 if isinstance(found, Claim) else len(found) for _, found in taken)
             slow = vectors * chunk.numel > LOOP_VALUES and chunk.aggregator != "mean"
             result = await self._offload(combine) if slow else combine()
-            seal = Sealed(
-                signature=self._signer.sign(signatures.sealed(self._plan, index, digest_of([result])))
-            )
-            await self._answer(lane, seal, result)
+            await self._answer(lane, self._signer.seal(self._plan, index, result), result)
         lane.ended_at = now()
         lane.combiner.free()
 

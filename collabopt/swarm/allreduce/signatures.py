@@ -10,9 +10,10 @@ from blake3 import blake3
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from collabopt.admission.keys import is_signed
-from collabopt.protocol.messages import Shown
+from collabopt.protocol.messages import Sealed, Shown
 from collabopt.protocol.records import Plan, Seat, digest_of
 from collabopt.swarm.allreduce.combine import Input
+from collabopt.swarm.rpc.link import Payload
 
 
 class Signer:
@@ -23,6 +24,14 @@ class Signer:
         key = Ed25519PrivateKey.from_private_bytes(blake3(b"key", key=secret).digest())
         self.public = key.public_key().public_bytes_raw()
         self.sign = key.sign
+
+    def seal(self, plan: Plan, chunk: int, result: Payload) -> Sealed:
+        """As the trusted reducer."""
+        return Sealed(signature=self.sign(sealed(plan, chunk, digest_of([result]))))
+
+    def endorse(self, plan: Plan, chunk: int, result: Payload, seal: bytes) -> Sealed:
+        """As a volunteer that passes it on."""
+        return Sealed(signature=seal, carrier=self.sign(carried(plan, chunk, digest_of([result]), seal)))
 
     def draw(self, *about: object) -> float:
         """Between 0 and 1. The same for the same question, and nobody else can foresee it."""

@@ -1,4 +1,4 @@
-"""Whether volunteers should reduce a round, in how many groups and lanes, and who takes which. All pure."""
+"""Whether volunteers should reduce or carry, in how many groups and lanes, and who takes which. All pure."""
 
 from collections.abc import Mapping, Sequence
 from math import ceil
@@ -6,7 +6,9 @@ from statistics import median_low
 from typing import NamedTuple
 
 from collabopt.protocol.records import MAX_LANES, MIN_WITNESSES
+from collabopt.protocol.spec import Layout
 from collabopt.swarm.allreduce.checks import audited_vectors
+from collabopt.swarm.allreduce.chunks import codec_for
 from collabopt.swarm.coordinator.goodput import Size
 from collabopt.swarm.rpc.probe import Bandwidth
 
@@ -33,6 +35,10 @@ class Load(NamedTuple):
     chunks: int
     trusted_rate: float
     round_trip: float = 0.0
+    carried: bool = False
+    """The volunteers only pass the result on."""
+    trusted_downlink: float = 0.0
+    """If it is known to be faster than `trusted_rate`."""
 
 
 class Shape(NamedTuple):
@@ -41,10 +47,16 @@ class Shape(NamedTuple):
     seconds: float
 
 
-def trusted_bytes(groups: int, direct: int, size: Size) -> tuple[float, float]:
+def can_reduce(layout: Layout) -> bool:
+    """Whether groups' results can be combined. Otherwise volunteers can at most carry."""
+    return codec_for(layout.chunks_in("none")[0][0].codec).combines_in_stages
+
+
+def trusted_bytes(load: Load, groups: int) -> tuple[float, float]:
     """What the trusted reducer receives, and what it sends."""
-    sent, result = size
-    return (groups + audited_vectors(groups)) * result + direct * sent, (groups + direct) * result
+    sent, result = load.size
+    from_groups = load.contributors * sent if load.carried else (groups + audited_vectors(groups)) * result
+    return from_groups + load.direct * sent, (groups + load.direct) * result
 
 
 def seconds_of(load: Load, groups: int, lanes: int, link: Bandwidth) -> float:
@@ -52,12 +64,16 @@ def seconds_of(load: Load, groups: int, lanes: int, link: Bandwidth) -> float:
     sent, result = load.size
     chunks = ceil(load.chunks / lanes)
     share = chunks / load.chunks
-    incoming = (share * load.contributors / groups * sent + (1 + share) * result) / link.down
-    outgoing = share * ((load.listeners + audited_vectors(groups)) / groups + 1) * result + sent
+    incoming, outgoing = result, sent + share * load.listeners / groups * result
+    if not load.carried:
+        incoming += share * (load.contributors / groups * sent + result)
+        outgoing += share * (audited_vectors(groups) / groups + 1) * result
+    received, given = trusted_bytes(load, groups)
     stages = (
-        incoming,
+        incoming / link.down,
         outgoing / link.up,
-        *(size / load.trusted_rate for size in trusted_bytes(groups, load.direct, load.size)),
+        received / max(load.trusted_rate, load.trusted_downlink),
+        given / load.trusted_rate,
     )
     return max(stages) + (sum(stages) - max(stages)) * lanes / load.chunks + 2 * load.round_trip
 
@@ -68,7 +84,7 @@ def best_shape(load: Load, links: Sequence[Bandwidth]) -> Shape | None:
         return None
     most = min(max(load.contributors // SPLIT_GROUP, 1), len(links))
     outvoting = min(ceil(load.contributors / OUTVOTED_GROUP), MIN_WITNESSES)
-    fewest = max(ceil(load.contributors / LARGEST_GROUP), outvoting)
+    fewest = max(ceil(load.contributors / LARGEST_GROUP), 1 if load.carried else outvoting)
     shapes = [
         Shape(groups, lanes, seconds_of(load, groups, lanes, links[groups * lanes - 1]))
         for groups in range(min(fewest, most), most + 1)
@@ -98,6 +114,7 @@ class Arrangement(NamedTuple):
     reduces: dict[str, tuple[int, int]]
     gain: float
     """How many times sooner the exchange ends than with the first trusted reducer alone."""
+    carried: bool = False
 
 
 def arrange(

@@ -15,7 +15,7 @@ from collabopt.swarm.allreduce.chunks import size_of
 from collabopt.swarm.coordinator.attempt import Attempt
 from collabopt.swarm.coordinator.diagnosis import ExchangeTimes, RoundTimes, Transfer, diagnose
 from collabopt.swarm.coordinator.goodput import Size
-from collabopt.swarm.coordinator.groups import trusted_bytes
+from collabopt.swarm.coordinator.groups import Load, trusted_bytes
 from collabopt.swarm.coordinator.member_state import (
     LONGEST_QUIET_SECONDS,
     QUIET_BATCHES,
@@ -279,11 +279,11 @@ class RoundMonitor:
 def _traffic_in_groups(plan: Plan, seat: Seat, size: Size) -> tuple[float, float]:
     if seat.share:
         direct = len(plan.members_of(0)) - seat.listens
-        return trusted_bytes(plan.groups, direct, size)[::-1]
+        load = Load(plan.contributors - direct, 0, direct, size, 0, 0.0, carried=plan.carried)
+        return trusted_bytes(load, plan.groups)[::-1]
     served = len(plan.members_of(seat.reduces[0])) / plan.lanes if seat.reduces else 0.0
-    return size.contribution * bool(
-        seat.samples
-    ) + served * size.result, size.result + served * size.contribution
+    sent = size.contribution * bool(seat.samples) + served * size.result
+    return sent, size.result + plan.volunteers_reduce * served * size.contribution
 
 
 def _longest_batch(members: Iterable[MemberState]) -> float:

@@ -65,7 +65,7 @@ def plan(
     upload_first &= len(contributors) * max(given.sizes.values()).contribution <= UPLOAD_FIRST_BYTES
     if arrangement is not None:
         given = given._replace(reducer_rate=given.reducer_rate * arrangement.gain)
-        fields |= {"groups": arrangement.groups, "lanes": arrangement.lanes}
+        fields |= {"groups": arrangement.groups, "lanes": arrangement.lanes, "carried": arrangement.carried}
     group_of, reduces = (arrangement.group_of, arrangement.reduces) if arrangement else ({}, {})
     if upload_first or arrangement:
         first = next(party for party in parties if party.may_reduce)

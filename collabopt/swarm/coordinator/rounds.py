@@ -454,7 +454,7 @@ class Rounds:
         whole = cache(partial(Start, plan=plan))  # packed once
         for member in attempt.members:
             start = partial(Start, plan=plan.excerpt(member.id)) if member in attempt.excerpted else whole
-            if member.id == self._me and plan.lanes:
+            if member.id == self._me and plan.volunteers_reduce:
                 start = partial(Start, plan=plan, brief=self._volunteers.brief(attempt, plan))
             keep_log = lags and (member.trusted or member in carriers)
             member.link.send(start(keep_log=keep_log, duplicates=duplicates.get(member, 0)))
@@ -522,7 +522,7 @@ class Rounds:
         reports = [done.evidence for member, done in attempt.done.items() if attempt.reduces(member)]
         if any(reports):
             claims = {member: samples for member, samples in attempt.claims().items() if granted[member]}
-            if plan.lanes:  # only what the audits have covered
+            if plan.volunteers_reduce:  # only what the audits have covered
                 claims = {member: samples for member, samples in claims.items() if member.id in reports[0]}
             self._robust.judge(claims, reports, attempt.fragment, now())
         return True

@@ -126,7 +126,7 @@ class Seating:
         self._review_at = now() + REVIEW_SECONDS
         trainers = [m for m in table.members.values() if m.trains and not m.stands("idle")]
         for member in trainers:
-            if table.duty == "reduce" and self.is_silent(member, 0.0):
+            if table.duty != "none" and self.is_silent(member, 0.0):
                 member.silent_at = now()
         debtors = sorted(
             (m for m in trainers if table.debt_of(m, now())), key=lambda m: table.debt_of(m, now())
@@ -190,7 +190,7 @@ class Seating:
             cohorts.Waiter(
                 m.turn_began is not None and not m.waits_turn,
                 now() - (m.joined_at if m.turn_began is None else m.turn_began),
-                m.open_contact is not None and self._table.duty == "reduce",
+                m.open_contact is not None,
             )
             for m in members
         ]

@@ -17,7 +17,7 @@ from collabopt.protocol.records import MAX_SECONDS, Head, Plan, Seat
 from collabopt.protocol.spec import Layout
 from collabopt.swarm.allreduce import signatures
 from collabopt.swarm.allreduce.checks import audited_vectors, audits_most_chunks
-from collabopt.swarm.allreduce.chunks import codec_for
+from collabopt.swarm.allreduce.chunks import size_of
 from collabopt.swarm.allreduce.sources import evidence_of
 from collabopt.swarm.coordinator import groups
 from collabopt.swarm.coordinator.attempt import Attempt
@@ -43,6 +43,10 @@ FREE_TIMES_DIRECT = 2
 PACE_MEMORY = 5
 UNTRIED_PACE = 0.7
 """Volunteers' links are measured through ours, and may be faster. Only a round in groups shows it."""
+UNTRIED_PACE_OF_CARRYING = 0.5
+"""Our downlink may also be far faster than the uplink that has set the pace."""
+RETRY_ROUNDS = 256
+"""After so many without groups, they are as if untried."""
 
 
 @dataclass
@@ -65,6 +69,9 @@ class Volunteers:
         self._paces: deque[float] = deque(maxlen=PACE_MEMORY)
         """How many times as long as estimated the last rounds in groups took."""
         self._estimate = 0.0
+        self._try_at = 0
+        self._downlinks: deque[float] = deque(maxlen=PACE_MEMORY)
+        """The bytes a second that we received in the last carried rounds."""
         self._alone = 0.0
         """The seconds that the trusted reducer would need for the round without volunteers."""
         self.banned: list[MemberState] = []
@@ -83,10 +90,9 @@ class Volunteers:
     ) -> groups.Arrangement | None:
         """None unless it beats the trusted `reducers`. `given` has the rate of one of them."""
         size = given.sizes["none"]
-        codec = layout.chunks_in("none")[0][0].codec
-        in_stages = len(layout.phases) == 1 and codec_for(codec).combines_in_stages
-        if self._table.duty != "reduce" or not in_stages:
+        if self._table.duty == "none" or len(layout.phases) > 1:
             return None
+        carried = self._table.duty == "carry" or not groups.can_reduce(layout)
         untrusted = sorted((m for m in parties if not m.trusted), key=self._place)
         # The trusted reducer can serve few itself. They are drawn anew, so that none can hog the places.
         direct = sorted((m for m in untrusted if m.direct_rounds), key=lambda m: self._signer.draw(m.id, at))
@@ -110,20 +116,26 @@ class Volunteers:
             layout.vector_chunks,
             given.reducer_rate,
             median_low([member.join.profile.round_trip for member in members] or [0.0]),
+            carried,
+            max(self._downlinks, default=0.0),
         )
         if (shape := groups.best_shape(load, list(links.values()))) is None:
             return None
         alone = self._alone = (len(parties) - 1) * max(size) / given.reducer_rate
         pace = median_low(self._paces or [1.0])
-        hope = 1.0 if self._estimate else UNTRIED_PACE
+        hope = 1.0 if head.epoch < self._try_at else UNTRIED_PACE_OF_CARRYING if carried else UNTRIED_PACE
         if hope * pace * shape.seconds > groups.WORTHWHILE * alone / reducers:
             if self._paces:
                 self._paces.popleft()  # or one bad spell would rule groups out for good
             return None
         gain, self._estimate = alone / (pace * shape.seconds), 1 / pace
+        self._try_at = head.epoch + RETRY_ROUNDS
         chosen = set(list(links)[: shape.groups * shape.lanes])
         listeners = [member.id for member in members if not parties[member].contributes]
-        return groups.arrange(shape, contributors, listeners, [p for p in candidates if p in chosen], gain)
+        arranged = groups.arrange(
+            shape, contributors, listeners, [p for p in candidates if p in chosen], gain
+        )
+        return arranged._replace(carried=carried)
 
     def brief(self, attempt: Attempt, plan: Plan) -> Brief:
         """Suspects are those that have left an audit unanswered."""
@@ -160,7 +172,9 @@ class Volunteers:
         if 0 < len({*attempt.reroutes, *attempt.complained_of}) <= plan.groups * plan.lanes // 4 + 1:
             usual = min(usual, plan.seconds)
         estimate = max(plan.seconds * self._estimate, 1e-3)
-        self._paces.append(min(max(max(usual, min(seconds, estimate)) / estimate, 0.1), 4.0))
+        pace = max(usual, min(seconds, estimate)) / estimate
+        # What a carried round gains on its estimate is put down to our downlink, and must not count twice.
+        self._paces.append(min(max(pace, 1.0 if plan.carried else 0.1), 4.0))
 
     def note_reroute(self, attempt: Attempt, reroute: Reroute, at: float) -> None:
         if (member := attempt.seated(reroute.reducer)) is not None:
@@ -218,16 +232,18 @@ class Volunteers:
             m for m, seat in zip(attempt.seats, plan.seats, strict=True) if seat.samples and not seat.missed
         }
         self._settle_disputes(whole, at)
+        if plan.carried:
+            received = sum(size_of(attempt.layout, attempt.seats[m].codec) for m in whole if not m.trusted)
+            self._downlinks.append(received / max(at - attempt.started_at, 1e-3))
         # Their disputes can end in a strike, and stand in for one. Others would be a free excuse.
         disputed = {
             v for v, m in attempt.lacked.items() if m.good_rounds >= EARNING_ROUNDS and not m.direct_rounds
         }
         direct = len(plan.members_of(0)) - 1
+        vectors = plan.contributors if plan.carried else plan.groups + audited_vectors(plan.groups)
         for member, seat in attempt.seats.items():
             if plan.lanes and not seat.group and member.times_direct > FREE_TIMES_DIRECT:
-                self._table.charge(
-                    member, plan.seconds / (plan.groups + audited_vectors(plan.groups) + direct), at
-                )
+                self._table.charge(member, plan.seconds / (vectors + direct), at)
             member.good_rounds += member in whole
             if not member.direct_rounds and member.good_rounds % FORGIVING_ROUNDS == FORGIVING_ROUNDS - 1:
                 member.times_direct = max(member.times_direct - 1, 0)
