@@ -27,7 +27,7 @@ from collabopt.app.volunteer.costs import Crowd, Line, estimate
 from collabopt.optim.base import OptimizerHandle
 from collabopt.optim.state.tree import size_of
 from collabopt.peer import handle_of
-from collabopt.swarm.coordinator.volunteers import EARNING_ROUNDS
+from collabopt.swarm.coordinator.arranging import EARNING_ROUNDS
 from collabopt.swarm.sync.donor import Donor
 
 LIMIT = 420

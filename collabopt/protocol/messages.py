@@ -207,6 +207,8 @@ class Complaint(Record):
     """The chunk that was not the trusted reducer's, if that is why."""
     lacks: PeerId | None = None
     """From a volunteer: the contributor that it cannot go on without."""
+    of: PeerId | None = None
+    """From the trusted reducer: the member that has come to it for that lane, whether or not it says so."""
 
 
 class Done(Record):
@@ -220,7 +222,10 @@ class Done(Record):
     """In groups, how much later the last lane ended than a typical one."""
     cuts: Annotated[tuple[Cut, ...], Field(fail_fast=True, max_length=MAX_MEMBERS * (MAX_LANES + 1))] = ()
     held: Annotated[dict[PeerId, Seconds], Field(max_length=MAX_MEMBERS)] = Field(default_factory=dict)
-    """How long this reducer waited for each contributor while most of the others were ahead."""
+    """How long this reducer waited for each contributor while most of the others were ahead.
+
+    From a listener of a carried round, how long it waited after the commit for its last lane's volunteer.
+    """
 
 
 class Reroute(Record):

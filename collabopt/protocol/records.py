@@ -142,7 +142,7 @@ class Plan(Record):
     """For what a robust reducer combines from too few contributors to outvote a liar."""
     groups: Count = 0
     lanes: Annotated[int, Field(ge=0, le=MAX_LANES)] = 0
-    """With any, volunteers reduce: one for each group and each of so many equal parts of the vector."""
+    """With any, volunteers serve: one for each group and each of so many equal parts of the vector."""
     carried: bool = False
     """Those volunteers only pass the result on, and every contribution goes to the trusted reducer."""
     whole: Whole | None = None

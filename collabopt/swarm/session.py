@@ -64,7 +64,7 @@ _EXCLUSIONS = {
     "outlier": "This peer is excluded from contributing %s. Check its data, its loss and any loss scaling.",
     "delay": "This peer sits out %s. Check its connection, its batch size and this machine's load.",
     "link": "This peer is left out of the rounds: %s. It is checked again from time to time.",
-    "reducing": "This peer may not reduce for others %s. Its own gradients still count.",
+    "reducing": "This peer may not reduce for others or pass results on %s. Its own gradients still count.",
 }
 
 

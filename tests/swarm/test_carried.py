@@ -7,9 +7,15 @@ import pytest
 
 from benchmarks.liars import Liars
 from collabopt.admission.keys import is_signed
+from collabopt.protocol.framing import parse_message
+from collabopt.protocol.messages import Complaint
+from collabopt.swarm.allreduce.lanes import LaneExchange
+from collabopt.swarm.coordinator.volunteers import STRIKES
+from tests.sim.owned import framed
 from tests.sim.public import MBIT
 from tests.sim.public_storms import FIRST_CARRIED_SEED, simulate_public
 from tests.sim.scale import Scale, grouped_run, two_lie
+from tests.sim.world import frame_name
 
 BARRED = "may not reduce for others"
 HOME = Scale(8, 4, 8, organiser=(MBIT, 6 * MBIT), link=(4 * MBIT, 20 * MBIT))
@@ -99,6 +105,92 @@ def test_one_that_starves_its_listeners_loses_the_work():
         world.until(lambda: len(world.warned(BARRED)) == 2 or run.organiser.head.epoch > last, 300)
         assert world.warned(BARRED) == {node.name for node in chosen}
         assert not world.events("banned")
+
+
+def in_a_carried_run(run):
+    run.until_grouped()
+    run.world.await_rounds(2)
+    return run.world, run.measure(2).round_seconds
+
+
+def slow_down(world, node, frame, seconds, *, to_organiser):
+    """Each such frame, and all behind it, leaves so much later than the one before."""
+    node.odd, due, pass_on = True, {}, world.internet.tap
+
+    def tap(stream, parts):
+        if stream.host is node.host and (stream.remote == world.organiser.name) == to_organiser:
+            if frame_name(parts) == frame:
+                due[stream] = max(due.get(stream, 0.0), world.now) + seconds
+            if due.get(stream, 0.0) >= world.now and frame_name(parts) != "ping":
+                kept = [bytes(part) for part in parts]
+                world.timeline.call_at(
+                    due[stream], lambda: stream in node.host.streams and pass_on(stream, kept)
+                )
+                return
+        pass_on(stream, parts)
+
+    world.internet.tap = tap
+
+
+def test_a_carrier_that_drips_loses_the_work_and_lengthens_no_plan():
+    with carried_run(HOME._replace(reachable=6, chunks=24)) as run:
+        world, usual = in_a_carried_run(run)
+        dripper, planned, since = run.reducers[0], run.plan.seconds, world.now
+        slow_down(world, dripper, "sealed", 1.5 * usual * run.plan.lanes / 24, to_organiser=False)
+        world.await_rounds(16, within=300)
+        seats = [commit.plan.seat_of(dripper.name) for commit in world.history(since)]
+        assert 2 <= sum(seat.reduces is not None for seat in seats) <= 1 + STRIKES
+        assert all(seat.samples for seat in seats)
+        assert max(commit.plan.seconds for commit in world.history(since)) < 1.3 * planned
+        assert not any(m.times_direct for m in run.organiser.member._coordinator._table.members.values())
+
+
+def test_a_contributor_that_drags_out_the_trial_does_not_rule_carrying_out():
+    with carried_run(HOME._replace(chunks=24)) as run:
+        world = run.world
+        world.await_rounds(3, within=300)
+        laggard = next(node for node in run.volunteers if node.host.reach != "open")
+        honest_tap = world.internet.tap
+        slow_down(world, laggard, "data", run.plan.seconds / 25, to_organiser=True)
+        run.until_grouped()
+        world.internet.tap = honest_tap
+        world.await_rounds(3, within=300)
+        assert run.plan.carried
+
+
+def test_a_listener_that_passes_its_volunteers_by_in_silence_pays_for_it(monkeypatch):
+    with carried_run() as run:
+        world, _ = in_a_carried_run(run)
+        greedy, attempt = (
+            next(n for n in run.volunteers if n.host.reach != "open"),
+            LaneExchange._try_volunteer,
+        )
+
+        async def skip(exchange, *args):
+            if exchange._mesh.me != greedy.name:
+                await attempt(exchange, *args)
+
+        greedy.odd = True
+        monkeypatch.setattr(LaneExchange, "_try_volunteer", skip)
+        world.until(lambda: world.told(greedy, "sits out"), within=120)
+        assert not world.sent("complaint", by=greedy)
+        assert not world.warned(BARRED)
+
+
+def test_a_carriers_word_against_a_contributor_counts_for_nothing():
+    with carried_run() as run:
+        world, _ = in_a_carried_run(run)
+        carrier, victim = run.reducers[0], next(n for n in run.volunteers if n.host.reach != "open")
+
+        def accuse(stream, parts):
+            attempt, lane = parse_message(parts[1]).attempt, run.plan.seat_of(carrier.name).reduces[1]
+            stream.transmit(framed(Complaint(attempt=attempt, lane=lane, chunk=0, lacks=victim.name)))
+            stream.transmit(parts)
+
+        accusations = world.instead_of(carrier, "done", accuse, times=3)
+        world.await_rounds(4)
+        assert accusations.fired == 3
+        assert run.plan.seat_of(victim.name).group == 1
 
 
 def test_a_crowd_is_served_in_several_groups_from_excerpts_of_the_plan():

@@ -5,11 +5,11 @@ That spares its uplink, which on a home line is the slower direction by far.
 
 import asyncio
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
-from collabopt.protocol.messages import Done, Magnitude, Part, Reroute, Resume, Sealed
+from collabopt.protocol.messages import Complaint, Done, Magnitude, Part, Reroute, Resume, Sealed
 from collabopt.protocol.news import MAX_CAUSE
-from collabopt.protocol.records import Plan, Seat, digest_of
+from collabopt.protocol.records import MAX_SECONDS, Plan, Seat, digest_of
 from collabopt.protocol.spec import Layout
 from collabopt.swarm.allreduce.chunks import as_bytes
 from collabopt.swarm.allreduce.lanes import LaneExchange, Report
@@ -25,7 +25,15 @@ from collabopt.swarm.timeouts import PATIENCE
 class Feed:
     """Gives one lane's sealed chunks to each of those listeners once, from the chunk that it names."""
 
-    def __init__(self, plan: Plan, share: range, listeners: Iterable[Seat], mesh: Mesh) -> None:
+    def __init__(
+        self,
+        plan: Plan,
+        share: range,
+        listeners: Iterable[Seat],
+        mesh: Mesh,
+        note_listener: Callable[[str, int], None] | None = None,
+    ) -> None:
+        self._note_listener = note_listener
         self._plan = plan
         self._share = share
         self._mesh = mesh
@@ -42,6 +50,8 @@ class Feed:
             raise PeerError(link.remote, "claimed results that do not exist", bad_input=True)
         self._unserved.remove(link.remote)
         self._listeners.append(link)
+        if self._note_listener is not None:
+            self._note_listener(link.remote, resume.chunk)
         for position in range(self._share.index(resume.chunk), len(self._results)):
             self._send(link, position)
         await self._over.wait()
@@ -92,7 +102,10 @@ class CarriedAllReduce(LaneExchange):
         self._lost: set[str] = set()
         if seat.share:
             listeners = [each for each in plan.seats if each.listens]
-            self._feeds = {lane: Feed(plan, share, listeners, mesh) for lane, share in enumerate(lanes)}
+            self._feeds = {
+                lane: Feed(plan, share, listeners, mesh, self._note_listener)
+                for lane, share in enumerate(lanes)
+            }
             self._reducer = Reducer(
                 plan, layout, 0, chunks, mesh, self._findings, outlet=Outlet(self._seal, self._reroute_from)
             )
@@ -123,6 +136,8 @@ class CarriedAllReduce(LaneExchange):
             raise
         if self._seat.listens:
             self.digest = digest_of(self._digests)
+        if self._seat.group:
+            self._findings.held = self._waited_alone()
         return self._findings.done(self.plan, self.digest)
 
     def drop(self, peer: str) -> None:
@@ -133,6 +148,12 @@ class CarriedAllReduce(LaneExchange):
 
     def _seal(self, index: int, result: Payload) -> None:
         self._feeds[index % self.plan.lanes].publish(self._signer.seal(self.plan, index, result), result)
+
+    def _note_listener(self, peer: str, chunk: int) -> None:
+        """One that passed its volunteers by in silence would take our uplink for free."""
+        seat, lane = self.plan.seat_of(peer), chunk % self.plan.lanes
+        if seat is not None and seat.group and (seat.reduces is None or seat.reduces[1] != lane):
+            self._report(Complaint(attempt=self.plan.attempt, lane=lane, chunk=chunk, of=peer))
 
     def _reroute_from(self, error: PeerError) -> None:
         seat = self.plan.seat_of(error.peer)
@@ -159,6 +180,14 @@ class CarriedAllReduce(LaneExchange):
             await link.receive_data(0, self._patience)
             window.answered()
         link.idle = True
+
+    def _waited_alone(self) -> dict[str, float]:
+        *others, (lane, at) = self._lanes_ended.items()
+        since = max([self._committed_at or at, *(ended for _, ended in others)])
+        carriers = (
+            s for s in self.plan.reducers_of(self._seat.group) if s.reduces == (self._seat.group, lane)
+        )
+        return {seat.contact.id: min(at - since, MAX_SECONDS) for seat in carriers if at > since}
 
     async def _trade_with_volunteer(self, lane: int, link: Link, window: SendWindow) -> None:
         await self._listen(lane, link)

@@ -53,7 +53,8 @@ class LaneExchange(ABC):
         self._next = [share.start for share in lanes]
         self._heard_at = [-inf] * plan.lanes
         self._deadlines: dict[int, asyncio.Timeout] = {}
-        self._lanes_ended: list[float] = []
+        self._lanes_ended: dict[int, float] = {}
+        """In that order."""
         self._committed_at: float | None = None
         self._delivered_at = inf if plan.has_many_groups else -inf
         """Until then all groups may be waiting alike, and leaving would swamp the trusted reducer."""
@@ -87,7 +88,7 @@ class LaneExchange(ABC):
 
     def _review(self) -> None:
         """A lane is given up if it is far behind the others. If most are slow, no volunteer is why."""
-        plan, ended, due = self.plan, self._lanes_ended, None
+        plan, ended, due = self.plan, list(self._lanes_ended.values()), None
         planned, latest, passed_on = self._began + plan.seconds, -inf, -inf
         if self._committed_at is not None and 2 * len(ended) >= plan.lanes:
             half_at = ended[(plan.lanes - 1) // 2]
@@ -122,7 +123,7 @@ class LaneExchange(ABC):
             await self._try_volunteer(lane, self._volunteers[lane])
         if self._next[lane] < self._lanes[lane].stop:
             await self._trade_with_trusted(lane)
-        self._lanes_ended.append(now())
+        self._lanes_ended[lane] = now()
         self._review()
 
     async def _try_volunteer(self, lane: int, volunteer: Seat) -> None:

@@ -33,6 +33,8 @@ READ_AHEAD_BYTES = 64 << 20
 MIN_BURST_BYTES = 96 << 10
 """A shorter burst says more about buffers than about the link."""
 CHECKS_PER_SLACK = 8
+CARRIER_SLACKS = 3
+"""A carrier that lags loses its lane after one, and is cut off after so many."""
 
 Frames = tuple[Sealed | Payload, ...]
 NoteLoss = Callable[[Chunk, torch.Tensor, torch.Tensor], None]
@@ -52,8 +54,8 @@ class Outlet(NamedTuple):
 
     send: Callable[[int, Payload], None]
     """With the chunk's index."""
-    note_cut: Callable[[PeerError], None]
-    """A member is gone, or has been cut off."""
+    reroute: Callable[[PeerError], None]
+    """A member is gone or lags, and must lose any lane that it carries."""
 
 
 @dataclass
@@ -240,7 +242,7 @@ class Reducer:
     def cut(self, error: PeerError, *, late: bool = False) -> None:
         """Expect nothing more from that contributor. What it has sent so far counts, if the rule allows."""
         if self._outlet is not None:
-            self._outlet.note_cut(error)
+            self._outlet.reroute(error)
         sender = self._senders.get(error.peer)
         if sender is None or sender.ended or sender.ignored or sender.complete or self._error is not None:
             return
@@ -393,7 +395,11 @@ class Reducer:
                 and len(self._active()) > self._quorum
                 and sender.id != self._mesh.me
             ):
-                self.cut(PeerError(sender.id, f"kept the others waiting for {held:.1f} s"), late=True)
+                error = PeerError(sender.id, f"kept the others waiting for {held:.1f} s")
+                if self._outlet and sender.seat.reduces and min(held, behind) < CARRIER_SLACKS * slack:
+                    self._outlet.reroute(error)  # its lane may be what fills its uplink
+                else:
+                    self.cut(error, late=True)
 
 
 def _send(link: Link, results: Sequence[Frames]) -> None:

@@ -1,10 +1,11 @@
 """What the coordinator records of one attempt, and what follows from that. No I/O and no clock."""
 
 from bisect import bisect
-from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from heapq import nlargest
 from math import inf
 from statistics import median_low
 from typing import NamedTuple
@@ -64,9 +65,13 @@ class Attempt:
     """Those that have been sent only their part of the plan."""
     disputes: dict[MemberState, dict[MemberState, None]] = field(default_factory=dict)
     """By member, the volunteers that it has had to leave, or that say its chunks did not come."""
-    complaints: set[tuple[MemberState, int, bool]] = field(default_factory=set)
-    """Each member is heard once for a lane, and once more as its volunteer."""
+    complaints: set[tuple[MemberState, int, bool, bool]] = field(default_factory=set)
+    """Each member is heard once for a lane, and once more as its volunteer or through the trusted reducer."""
     complained_of: set[MemberState] = field(default_factory=set)
+    failed_carriers: set[MemberState] = field(default_factory=set)
+    """Those that have had their strike for it."""
+    waits: dict[MemberState, Mapping[str, float]] = field(default_factory=dict)
+    """In a carried round, how long each listener says that it has waited for one volunteer alone."""
     held_in_lanes: dict[MemberState, Mapping[str, float]] = field(default_factory=dict)
     """By volunteer, how long it says that it waited for each contributor."""
     lacked: dict[MemberState, MemberState] = field(default_factory=dict)
@@ -110,6 +115,25 @@ class Attempt:
 
     def reduces(self, member: MemberState) -> bool:
         return member in self.seats and self.seats[member].share > 0
+
+    def on_the_word_of_most(self, volunteer: MemberState, said: Iterable[float]) -> float:
+        """The most that over half of its group say, and three at least."""
+        assert self.plan is not None
+        group, _ = self.seats[volunteer].reduces or (0, 0)
+        needed = max(len(self.plan.members_of(group)) // 2 + 1, MIN_WITNESSES)
+        return min(top) if len(top := nlargest(needed, said)) == needed else 0.0
+
+    def waits_for_carriers(self) -> dict[MemberState, float]:
+        reports = defaultdict(list)
+        for listener, waits in self.waits.items():
+            for carrier, seconds in ((self.seated(peer), seconds) for peer, seconds in waits.items()):
+                if (
+                    carrier
+                    and (lane := self.seats[carrier].reduces)
+                    and lane[0] == self.seats[listener].group
+                ):
+                    reports[carrier].append(seconds)
+        return {carrier: self.on_the_word_of_most(carrier, said) for carrier, said in reports.items()}
 
     def backlog_after(self, at: float, culprit: MemberState | None) -> Backlog:
         """If it ends then, for that member's sake."""

@@ -5,6 +5,7 @@ Handlers only record and send. Whoever owns this calls `advance` after any event
 
 from collections.abc import Collection
 from functools import cache, partial
+from itertools import islice
 from math import inf
 from statistics import median_high
 
@@ -81,8 +82,11 @@ class Rounds:
 
     def on_done(self, member: MemberState, done: Done) -> None:
         for each in self._attempt, self._last:
-            if each and each.number == done.attempt and member in each.seats and each.seats[member].reduces:
-                each.held_in_lanes[member] = done.held
+            if each and each.plan and each.number == done.attempt and member in each.seats:
+                if each.plan.carried and each.seats[member].group:
+                    each.waits[member] = dict(islice(done.held.items(), 1))
+                elif each.seats[member].reduces:
+                    each.held_in_lanes[member] = done.held
         attempt = self._current(member, done.attempt)
         if attempt and attempt.phase is RoundPhase.EXCHANGING and member not in attempt.done:
             attempt.done[member], attempt.done_at[member] = done, now()
@@ -90,6 +94,8 @@ class Rounds:
             self.timer.delivered(member, done.digest)
 
     def on_complaint(self, member: MemberState, complaint: Complaint) -> None:
+        if member.id == self._me and complaint.of is not None:
+            member = self._table.members.get(complaint.of, member)
         for attempt in self._attempt, self._last:
             if attempt and attempt.number == complaint.attempt and member in attempt.seats:
                 self._volunteers.note_complaint(attempt, member, complaint, now())
@@ -359,7 +365,7 @@ class Rounds:
         elif hyperparameters is None or not can_vouch(attempt.members) or self._me not in table.members:
             self.abort("no trusted member could keep the result")
         else:
-            self._volunteers.review(self._last)
+            self._volunteers.review(self._last, now())
             parties = self._parties(attempt, granted)
             given = self._seating.conditions(attempt.layout, len(offers), 1)
             upload_first = self.timer.loses_contributors and _can_upload_first(attempt, parties)
@@ -371,7 +377,7 @@ class Rounds:
                 and next(iter(parties)).id == self._me
             ):
                 reducers = sum(party.may_reduce for party in parties.values())
-                arrangement = self._volunteers.arrange(
+                arrangement = self._volunteers.arranger.arrange(
                     attempt.parent, parties, attempt.layout, given, reducers, now()
                 )
             self._seating.gain = arrangement.gain if arrangement else 1.0
@@ -494,7 +500,7 @@ class Rounds:
             self.abort("too few of its samples are left")
             return False
         plan = planned.amended(amended)
-        self._volunteers.review(self._last)  # for complaints that came after this plan
+        self._volunteers.review(self._last, now())  # for complaints that came after this plan
         self._attempt, self._last, self._failures = None, attempt, 0
         culprit = next((m for m in attempt.reroutes if m not in attempt.lacked and not cuts), None)
         self._backlog = attempt.backlog_after(now(), culprit) if attempt.reroutes else Backlog()

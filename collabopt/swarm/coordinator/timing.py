@@ -286,7 +286,7 @@ class RoundTimer:
                 member.note_rates(Bandwidth(*(size / max(at - attempt.started_at, 1e-3) for size in moved)))
         served = {m.id: max(at, self.began) - attempt.started_at for m, at in arrivals.items()}
         if plan.lanes:
-            self._volunteers.note_exchange(attempt, plan, seconds, held_alone)
+            self._volunteers.arranger.note_exchange(attempt, plan, seconds, held_alone)
         elif not plan.upload_first and (
             rate := planner.reducer_rate(plan, given, served, now() - attempt.started_at)
         ):
