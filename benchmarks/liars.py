@@ -10,7 +10,7 @@ from collabopt.codecs.base import BLOCK_ALIGNMENT
 from collabopt.protocol.messages import Sealed
 from collabopt.protocol.records import digest_of
 from collabopt.swarm.allreduce import signatures
-from collabopt.swarm.allreduce.carried import CarriedAllReduce, Feed
+from collabopt.swarm.allreduce.carried import CarriedAllReduce, LaneFeed
 from collabopt.swarm.allreduce.chunks import as_bytes, as_tensor, codec_for
 from collabopt.swarm.allreduce.relay import Relay
 
@@ -112,7 +112,7 @@ class Liars(ExitStack):
 
     def _serve(self, relay, answer):
         """`answer(frames)` is what some listeners get, in place of a chunk of the result."""
-        if isinstance(relay, Feed):
+        if isinstance(relay, LaneFeed):
 
             def send(link, position):
                 frames = relay._results[position]

@@ -7,7 +7,7 @@ import torch
 
 import collabopt
 from collabopt.peer import handle_of
-from collabopt.swarm.allreduce.carried import Feed
+from collabopt.swarm.allreduce.carried import LaneFeed
 from collabopt.swarm.coordinator import groups
 from collabopt.swarm.sync.carrier import Carrier
 from tests.support.reference import assert_identical
@@ -80,8 +80,8 @@ def test_the_mean_is_exact_through_volunteers_and_a_newcomer_loads_through_them(
 
 
 def test_it_is_exact_too_where_volunteers_only_pass_the_result_on(start, monkeypatch):
-    servers, serve = set(), Feed.serve
-    monkeypatch.setattr(Feed, "serve", lambda feed, link: servers.add(feed._mesh.me) or serve(feed, link))
+    servers, serve = set(), LaneFeed.serve
+    monkeypatch.setattr(LaneFeed, "serve", lambda feed, link: servers.add(feed._mesh.me) or serve(feed, link))
     members, guests, _ = start(collabopt.CollaborativeOptimizer, "carry", target_batch_size=1)
     [owner] = set().union(*train(members))
     assert len(servers) > 2

@@ -22,7 +22,7 @@ from collabopt.swarm.rpc.link import Link, Payload, PeerError, drain
 from collabopt.swarm.timeouts import PATIENCE
 
 
-class Feed:
+class LaneFeed:
     """Gives one lane's sealed chunks to each of those listeners once, from the chunk that it names."""
 
     def __init__(
@@ -98,12 +98,12 @@ class CarriedAllReduce(LaneExchange):
         self._signer = signer
         self._findings = Findings()
         self._reducer: Reducer | None = None
-        self._feeds: dict[int, Feed] = {}
+        self._feeds: dict[int, LaneFeed] = {}
         self._lost: set[str] = set()
         if seat.share:
             listeners = [each for each in plan.seats if each.listens]
             self._feeds = {
-                lane: Feed(plan, share, listeners, mesh, self._note_listener)
+                lane: LaneFeed(plan, share, listeners, mesh, self._note_listener)
                 for lane, share in enumerate(lanes)
             }
             self._reducer = Reducer(
@@ -112,7 +112,7 @@ class CarriedAllReduce(LaneExchange):
             self._servers[Part(plan=plan.id, phase=0)] = self._reducer
         elif seat.reduces:
             group, lane = seat.reduces
-            self._feeds = {lane: Feed(plan, lanes[lane], plan.members_of(group), mesh)}
+            self._feeds = {lane: LaneFeed(plan, lanes[lane], plan.members_of(group), mesh)}
             self._volunteers.pop(lane, None)
         self._servers |= {Part(plan=plan.id, phase=0, lane=lane): feed for lane, feed in self._feeds.items()}
         for part, server in self._servers.items():

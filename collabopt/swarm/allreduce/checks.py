@@ -116,7 +116,7 @@ class Bounds(NamedTuple):
         return part._replace(codec="none", payload=as_bytes(payload))
 
 
-class Audit(NamedTuple):
+class AuditAnswer(NamedTuple):
     """What a volunteer has shown of one chunk's inputs."""
 
     chunk: int

@@ -13,7 +13,7 @@ from collabopt.protocol.news import MAX_CAUSE
 from collabopt.protocol.records import Plan, Seat, digest_of
 from collabopt.protocol.spec import Chunk, Layout
 from collabopt.swarm.allreduce import signatures
-from collabopt.swarm.allreduce.checks import Audit, AuditDraw, quorum_of
+from collabopt.swarm.allreduce.checks import AuditAnswer, AuditDraw, quorum_of
 from collabopt.swarm.allreduce.chunks import pieces_of, receive_chunk
 from collabopt.swarm.allreduce.combine import Combiner, Input
 from collabopt.swarm.allreduce.mesh import Mesh
@@ -136,8 +136,10 @@ class LaneSource:
             for number in claim.audited:
                 payload = await receive_chunk(link, pieces[number], PATIENCE + plan.seconds)
                 inputs[number].append(Input(seat, pieces[number].codec, payload, shown.magnitude))
-        audit = Audit(index, self._pieces(index), signed, inputs)
-        lie = await self._round.offload(partial(audit.find_lie, plan, claim.message, claim.payload, combiner))
+        answer = AuditAnswer(index, self._pieces(index), signed, inputs)
+        lie = await self._round.offload(
+            partial(answer.find_lie, plan, claim.message, claim.payload, combiner)
+        )
         combiner.free()
         if lie is not None:
             message = claim.message

@@ -110,9 +110,9 @@ class Prober:
         """Once, and again if it has been late, is left out, or was measured on a busy line."""
         while not self._is_heavy() and not member.doubted.is_set():
             await asyncio.sleep(POLL_SECONDS / 4 if not self._contribution_bytes else POLL_SECONDS)
-        returned = any(member.probed)
+        returned, rechecks = any(member.probed), 0
         for turn in count(1):
-            beside_a_round = False
+            beside_a_round, was_late = False, member.doubted.is_set()
             if turn > 1 or not returned:
                 # It has no use for a seat until then, and each probe takes a part of our line.
                 await asyncio.sleep(max(self._table.debt_of(member, now()) - PROBE_SECONDS, 0.0))
@@ -126,11 +126,15 @@ class Prober:
                 await self._until_next_call(RECHECK_SECONDS)
                 member.end_doubt()
             await asyncio.sleep(min(turn, SILENCE) - 1)
+            # One poor probe must not cost a volunteer its lane for good.
+            unsure = was_late or (rechecks and beside_a_round)
+            rechecks = rechecks + 1 if unsure and member.open_contact and self._seems_slow(member) else 0
+            pause = backoff(rechecks or turn, RECHECK_SECONDS, LONGEST_RECHECK_SECONDS)
             while not member.doubted.is_set():
                 with suppress(TimeoutError):
-                    async with asyncio.timeout(backoff(turn, RECHECK_SECONDS, LONGEST_RECHECK_SECONDS)):
+                    async with asyncio.timeout(pause):
                         await member.doubted.wait()
-                if (member.left_out or self._is_unsure_of(member)) and not member.waits_turn:
+                if (member.left_out or rechecks or self._is_unsure_of(member)) and not member.waits_turn:
                     break
 
     async def _measure(self, member: MemberState, turn: int) -> bool:
@@ -160,9 +164,10 @@ class Prober:
         """A probe holds up a call, so one on a busy line is repeated only if a seat or a codec may change."""
         if not any(member.probed) or member.bandwidth == member.probed:
             return not any(member.probed)
+        return self._adapts or self._seems_slow(member)
+
+    def _seems_slow(self, member: MemberState) -> bool:
         others = [m.probed for m in self._table.members.values() if m is not member and all(m.probed)]
-        if self._adapts:
-            return True
         usual = map(median_low, zip(*others or [member.probed], strict=True))
         return any(ALIKE * rate < typical for rate, typical in zip(member.probed, usual, strict=True))
 
