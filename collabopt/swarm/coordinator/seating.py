@@ -1,6 +1,7 @@
 """Giving seats by what the members' links can do, and telling those who get none."""
 
 import logging
+from collections import deque
 from collections.abc import Collection, Sequence
 from functools import lru_cache
 from math import inf
@@ -66,6 +67,7 @@ class Seating:
         self.reducer_rate = goodput.ReducerRate()
         self.prober = Prober(table, connections, self.reducer_rate, self.review_soon)
         self._gathering = 0.0
+        self._gatherings: deque[float] = deque(maxlen=5)
         self._timed = 0
         self.gain = 1.0
         """How many times quicker volunteers made the last exchange."""
@@ -86,15 +88,17 @@ class Seating:
         """The first round's includes the wait for peers, and one pause must not pass for the run's pace."""
         usual = self._gathering if self._timed > 1 else seconds
         self._gathering = min(0.7 * usual + 0.3 * seconds, 2 * usual + 1) if self._timed else 0.0
+        if self._timed:
+            self._gatherings.append(seconds)
         self._timed += 1
 
     def conditions(self, layout: Layout, senders: int, reducers: int) -> goodput.Conditions:
         links = [member.probed for member in self._table.members.values()] or [UNMEASURED]
         probed = min(max(link.up for link in links), max(link.down for link in links))
         rate = reducers * self.reducer_rate.estimate(probed)
-        return goodput.Conditions(
-            _sizes(layout, senders), rate, self.gathering, _chunks(layout), self._timed > 1
-        )
+        # One wait for a probe or a lost peer would make a slow link seem cheap for several rounds.
+        gathering = min(self.gathering, median_high(self._gatherings or [inf]))
+        return goodput.Conditions(_sizes(layout, senders), rate, gathering, _chunks(layout), self._timed > 1)
 
     def links_are_quick(self) -> bool:
         """Whether no trusted member's heartbeats should ever queue for long."""
