@@ -7,8 +7,11 @@ import pytest
 
 from benchmarks.liars import Liars
 from collabopt.admission.keys import is_signed
+from collabopt.app.volunteer.costs import Crowd, Line, estimate
 from collabopt.protocol.framing import parse_message
 from collabopt.protocol.messages import Complaint
+from collabopt.protocol.spec import Layout, Section
+from collabopt.swarm.allreduce.chunks import size_of
 from collabopt.swarm.allreduce.lanes import LaneExchange
 from collabopt.swarm.coordinator.volunteers import STRIKES
 from tests.sim.owned import framed
@@ -206,3 +209,12 @@ def test_a_crowd_is_served_in_several_groups_from_excerpts_of_the_plan():
 @pytest.mark.parametrize("offset", [0, 11])
 def test_a_storm(offset):
     assert any(commit.plan.carried for commit in simulate_public(FIRST_CARRIED_SEED + offset).world.commits)
+
+
+@pytest.mark.parametrize(("codec", "reducers"), [("none", 0), ("topk:k=128,mean=senders", 20)])
+def test_the_estimate_that_create_prints_has_every_contribution_reach_the_organiser(codec, reducers):
+    layout = Layout(phases=((Section(numel=10_000_000, codec=codec),),))
+    alone, helped = (estimate([layout], 0, Line(), Crowd(100, reducers * bool(n), n)) for n in (0, 20))
+    uploads = 100 * size_of(layout, "none")
+    assert uploads < helped.round_bytes < uploads + 8 * size_of(layout, "none", 100)
+    assert uploads / Line().payload.down <= helped.round_seconds < alone.round_seconds / 3
