@@ -224,7 +224,7 @@ class Done(Record):
     held: Annotated[dict[PeerId, Seconds], Field(max_length=MAX_MEMBERS)] = Field(default_factory=dict)
     """How long this reducer waited for each contributor while most of the others were ahead.
 
-    From a listener of a carried round, how long it waited after the commit for its last lane's volunteer.
+    From a listener of a carried round, how long its last lane alone went on beyond the commit and the plan.
     """
 
 

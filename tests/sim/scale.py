@@ -147,7 +147,8 @@ def _heavy():
 def _thousand():
     links = {"organiser": (20 * MBIT, 20 * MBIT), "link": (20 * MBIT, 100 * MBIT)}
     size = {"chunks": 5, "chunk_values": 8 * BLOCK_ALIGNMENT, "values": 150_000}
-    return Scale(1000, 200, batch_seconds=5.0, stay_seconds=1800, spare_rows=300, **links, **size), 30.0
+    scale = Scale(1000, 200, batch_seconds=5.0, stay_seconds=1800, spare_rows=300, rounds=12, **links, **size)
+    return scale, 30.0
 
 
 WRITE_BYTES = 170

@@ -148,6 +148,16 @@ def test_a_carrier_that_drips_loses_the_work_and_lengthens_no_plan():
         assert not any(m.times_direct for m in run.organiser.member._coordinator._table.members.values())
 
 
+def test_a_slower_carrier_that_keeps_to_the_plan_keeps_its_lane():
+    scale = HOME._replace(volunteers=6, reachable=0, chunks=24, organiser=(MBIT, 60 * MBIT))
+    with carried_run(scale) as run:
+        carriers = [run.add(True, up=rate * MBIT) for rate in (12, 3)]
+        run.until_grouped(within=300)
+        run.world.await_rounds(8)
+        assert set(run.reducers) == set(carriers)
+        assert not run.organiser.member._coordinator._volunteers._conduct
+
+
 def test_a_contributor_that_drags_out_the_trial_does_not_rule_carrying_out():
     with carried_run(HOME._replace(chunks=24)) as run:
         world = run.world

@@ -34,8 +34,9 @@ LOOKING_BYTES = 5 * 10**7
 _HELD_OUT_BATCH, _HELD_OUT_TOKENS = 8, 1024
 _WHO_SEES = {
     "trusted": "only the owner's trusted peers see yours",
-    "volunteers": "other volunteers see and average parts of yours, and so do the owner's trusted peers",
+    "volunteers": "other volunteers may see and average parts of yours, and so do the owner's trusted peers",
 }
+_CARRYING = ". A peer that accepts connections also uploads results for others, unless it has --no-reduce"
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,7 @@ class Description:
     reducers: str = "trusted"
     limit: int | None = None
     """The most that is fetched, if the data comes shard by shard."""
+    carries: bool = False
 
     def lines(self) -> list[str]:
         downloads = []
@@ -64,7 +66,7 @@ class Description:
         if self.limit is not None:
             downloads.append(f"only the shards that this peer is given, and {decimal(self.limit)} at most")
         opening = [f"Trains: {self.trains}", f"Method: {self.method}", f"Data: {self.data}"]
-        opening.append(f"Gradients: {_WHO_SEES[self.reducers]}")
+        opening.append(f"Gradients: {_WHO_SEES[self.reducers]}{_CARRYING * self.carries}")
         return opening + [f"Downloads: {line}" for line in downloads or ["nothing"]]
 
 
@@ -116,6 +118,7 @@ class Job:
             (*self._model_downloads, *source.downloads),
             self.run.reducers,
             self._max_download if source.downloads and self.data.is_sharded else None,
+            carries=self.run.duty != "none",
         )
 
     @cached_property

@@ -183,7 +183,9 @@ class CarriedAllReduce(LaneExchange):
 
     def _waited_alone(self) -> dict[str, float]:
         *others, (lane, at) = self._lanes_ended.items()
-        since = max([self._committed_at or at, *(ended for _, ended in others)])
+        since = max(
+            [self._committed_at or at, self._began + self.plan.seconds, *(ended for _, ended in others)]
+        )
         carriers = (
             s for s in self.plan.reducers_of(self._seat.group) if s.reduces == (self._seat.group, lane)
         )

@@ -79,6 +79,8 @@ class Root:
         self._offload = offload
         self._lane_seconds = brief.lane_seconds
         self._began = now()
+        self._uplink_free_at = now()
+        """When the results that volunteers have been given, in all lanes, should have left."""
         self._chunks = layout.chunks_in(plan.codec)[0]
         self._contributors = {seat.contact.id for seat in plan.seats if seat.samples}
         self._declared: dict[str, Payload] = {}
@@ -201,7 +203,9 @@ class Root:
             if source not in orphans:
                 source.answer(seal, result)
         a_copy = self._lane_seconds * self._plan.groups / (len(lane.share) * len(self._plan.seats))
-        await asyncio.sleep(a_copy * (self._plan.groups - len(orphans)) if orphans else 0)
+        self._uplink_free_at = max(self._uplink_free_at, now()) + a_copy * (self._plan.groups - len(orphans))
+        head_start = min(self._uplink_free_at - now(), self._plan.seconds / 2 / len(lane.share))
+        await asyncio.sleep(head_start if orphans else 0)
         for source in orphans:
             source.answer(seal, result)
 

@@ -68,6 +68,8 @@ class Attempt:
     complaints: set[tuple[MemberState, int, bool, bool]] = field(default_factory=set)
     """Each member is heard once for a lane, and once more as its volunteer or through the trusted reducer."""
     complained_of: set[MemberState] = field(default_factory=set)
+    left: dict[MemberState, dict[MemberState, None]] = field(default_factory=dict)
+    """By member, the volunteers that it has left. Unlike `disputes`, no review empties it."""
     failed_carriers: set[MemberState] = field(default_factory=set)
     """Those that have had their strike for it."""
     waits: dict[MemberState, Mapping[str, float]] = field(default_factory=dict)
@@ -116,12 +118,20 @@ class Attempt:
     def reduces(self, member: MemberState) -> bool:
         return member in self.seats and self.seats[member].share > 0
 
-    def on_the_word_of_most(self, volunteer: MemberState, said: Iterable[float]) -> float:
+    def _on_the_word_of_most(self, volunteer: MemberState, said: Iterable[float]) -> float:
         """The most that over half of its group say, and three at least."""
         assert self.plan is not None
         group, _ = self.seats[volunteer].reduces or (0, 0)
         needed = max(len(self.plan.members_of(group)) // 2 + 1, MIN_WITNESSES)
         return min(top) if len(top := nlargest(needed, said)) == needed else 0.0
+
+    def carriers_left(self) -> list[MemberState]:
+        """By most of their groups. One who has left over half of its lanes shows nothing of any one."""
+        if self.plan is None or not self.plan.carried:
+            return []
+        most = (self.plan.lanes + 1) // 2
+        counts = Counter(carrier for each in self.left.values() if len(each) <= most for carrier in each)
+        return [m for m, count in counts.items() if self._on_the_word_of_most(m, [1] * count)]
 
     def waits_for_carriers(self) -> dict[MemberState, float]:
         reports = defaultdict(list)
@@ -133,7 +143,7 @@ class Attempt:
                     and lane[0] == self.seats[listener].group
                 ):
                     reports[carrier].append(seconds)
-        return {carrier: self.on_the_word_of_most(carrier, said) for carrier, said in reports.items()}
+        return {carrier: self._on_the_word_of_most(carrier, said) for carrier, said in reports.items()}
 
     def backlog_after(self, at: float, culprit: MemberState | None) -> Backlog:
         """If it ends then, for that member's sake."""
@@ -233,9 +243,8 @@ class Delivery:
     def is_late_as_a_whole(self, group: int) -> bool:
         """Then a volunteer is the cause, and not any one listener."""
         seats = self.attempt.seats
-        lost_a_lane = any(
-            (lane := seats[each].reduces) and lane[0] == group for each in self.attempt.reroutes
-        )
+        lost = *self.attempt.reroutes, *self.attempt.carriers_left()
+        lost_a_lane = any((lane := seats[each].reduces) and lane[0] == group for each in lost)
         late = sum(seats[member].group == group for member in self.pending)
         return lost_a_lane or 2 * late > len(self.plan.members_of(group))
 

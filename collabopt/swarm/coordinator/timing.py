@@ -122,7 +122,8 @@ class RoundTimer:
         table, usual = self._table, median_low(seat.samples for seat in plan.seats if seat.samples)
         period, seconds = self._seating.gathering + now() - attempt.started_at, now() - self.began
         last_up, held_alone = _furthest(_held(attempt))
-        if (laggard := attempt.seated(last_up)) is not None:
+        # A carrier's upload shares its link with its lane, which the plan allows for.
+        if (laggard := attempt.seated(last_up)) and not (plan.carried and attempt.seats[laggard].reduces):
             self._note_wait(laggard, held_alone, now() - attempt.started_at - plan.seconds)
         waits, self._waits = self._waits, {}
         # As with seats, or a few on quick links could have the run to themselves.

@@ -15,6 +15,7 @@ from collabopt.protocol.messages import MAX_SUSPECTS, Brief, Complaint, Cut, Exc
 from collabopt.protocol.records import MAX_SECONDS, Plan, Seat
 from collabopt.swarm.allreduce import signatures
 from collabopt.swarm.allreduce.checks import audited_vectors, audits_most_chunks
+from collabopt.swarm.allreduce.chunks import size_of
 from collabopt.swarm.allreduce.sources import evidence_of
 from collabopt.swarm.coordinator.arranging import EARNING_ROUNDS, Arranger
 from collabopt.swarm.coordinator.attempt import Attempt
@@ -61,7 +62,8 @@ class Volunteers:
         conducts = ((m, self._conduct.get(m.account)) for m, seat in attempt.seats.items() if seat.reduces)
         owing = tuple(member.id for member, conduct in conducts if conduct and conduct.owed_audits)
         attempt.suspects = owing[:MAX_SUSPECTS]
-        lane_seconds = min(self.arranger.alone_seconds / (plan.groups * plan.lanes), MAX_SECONDS)
+        coded = size_of(attempt.layout, plan.codec) / size_of(attempt.layout, "none")
+        lane_seconds = min(coded * self.arranger.alone_seconds / (plan.groups * plan.lanes), MAX_SECONDS)
         return Brief(suspects=attempt.suspects, lane_seconds=lane_seconds)
 
     # What a round shows
@@ -98,6 +100,7 @@ class Volunteers:
                 )
             elif carrier is not None:
                 attempt.complained_of.add(carrier)
+                attempt.left.setdefault(member, {})[carrier] = None
                 self._dispute(attempt, member, carrier)
 
     def _dispute(self, attempt: Attempt, member: MemberState, volunteer: MemberState) -> None:
@@ -123,18 +126,13 @@ class Volunteers:
 
     def _review_carriers(self, attempt: Attempt, plan: Plan, at: float) -> None:
         """The trusted reducer cannot see one fail, so that is taken on the word of most of its group."""
-        waits = attempt.waits_for_carriers()
-        left_by = Counter(carrier for carriers in attempt.disputes.values() for carrier in carriers)
+        waits, left = attempt.waits_for_carriers(), attempt.carriers_left()
         allowed = plan.seconds * (LAST_CHUNKS / attempt.layout.vector_chunks + LATE_SHARE) + plan.slack / 2
-        for carrier in dict.fromkeys([*waits, *left_by]):
-            waited, left = (
-                waits.get(carrier, 0.0),
-                attempt.on_the_word_of_most(carrier, [1] * left_by[carrier]),
-            )
-            if (left or waited > allowed) and carrier not in {*attempt.reroutes, *attempt.failed_carriers}:
+        for carrier in dict.fromkeys([*left, *(m for m, seconds in waits.items() if seconds > allowed)]):
+            if carrier not in attempt.reroutes and carrier not in attempt.failed_carriers:
                 attempt.failed_carriers.add(carrier)
                 carrier.doubted.set()
-                stalled = waited > self._table.penalties.round_seconds
+                stalled = waits.get(carrier, 0.0) > self._table.penalties.round_seconds
                 self._strike(carrier, STRIKES_FOR_STALLING if stalled else 1, at)
 
     def committed(
