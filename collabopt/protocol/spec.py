@@ -79,6 +79,12 @@ class Layout(Record):
         """How many of the first phase's chunks are the vector's. What travels beside it follows them."""
         return sum(chunk.section == 0 for chunk in self.chunks[0])
 
+    @cached_property
+    def full_chunks(self) -> float:
+        """How many of the largest chunk all of them amount to."""
+        sizes = [chunk.numel for phase in self.chunks for chunk in phase]
+        return max(sum(sizes) / max([1, *sizes]), 1.0)
+
     def lanes(self, count: int) -> list[range]:
         """The vector's chunks, in so many runs of about one length."""
         bounds = (self.vector_chunks * lane // count for lane in range(count + 1))

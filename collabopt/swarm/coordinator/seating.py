@@ -38,13 +38,6 @@ def _sizes(layout: Layout, senders: int) -> dict[ChosenCodec, goodput.Size]:
     return {c: goodput.Size(size_of(layout, c), size_of(layout, c, senders)) for c in codecs}
 
 
-@lru_cache(maxsize=64)
-def _chunks(layout: Layout) -> float:
-    """The small ones beside the vector count for their size."""
-    sizes = [chunk.numel for phase in layout.chunks for chunk in phase]
-    return max(sum(sizes) / max([1, *sizes]), 1.0)
-
-
 def _mbit(rate: float) -> str:
     return f"{float(f'{rate * 8 / 1e6:.2g}'):g}"
 
@@ -98,7 +91,8 @@ class Seating:
         rate = reducers * self.reducer_rate.estimate(probed)
         # One wait for a probe or a lost peer would make a slow link seem cheap for several rounds.
         gathering = min(self.gathering, median_high(self._gatherings or [inf]))
-        return goodput.Conditions(_sizes(layout, senders), rate, gathering, _chunks(layout), self._timed > 1)
+        sizes = _sizes(layout, senders)
+        return goodput.Conditions(sizes, rate, gathering, layout.full_chunks, self._timed > 1)
 
     def links_are_quick(self) -> bool:
         """Whether no trusted member's heartbeats should ever queue for long."""
