@@ -215,6 +215,8 @@ def opened(setting, *, verbose=False):
             "duty": "carry" if setting.carried else "reduce",
             "worthwhile": inf,
         }
+        if setting.number % 3 == 0:  # so that several carriers share out a state
+            options["snapshot_chunk"] = 16 << 10
     world = PublicWorld(
         setting.number, setting.recipe, admission=setting.admission, verbose=verbose, **options
     )

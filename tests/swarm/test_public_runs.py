@@ -8,6 +8,7 @@ from collections import Counter
 from contextlib import closing, suppress
 from itertools import cycle
 from math import inf
+from unittest.mock import patch
 
 import numpy
 import pytest
@@ -16,10 +17,12 @@ import torch
 from collabopt.optim.state import checkpoint
 from collabopt.protocol.contact import Contact
 from collabopt.protocol.framing import MAX_MESSAGE_BYTES, parse_message
-from collabopt.protocol.messages import Failed, Pin
+from collabopt.protocol.messages import Failed, Look, Pin
 from collabopt.protocol.records import Plan, Seat
 from collabopt.swarm.coordinator.goodput import Candidate, Conditions, Size, fit, left_out
+from collabopt.swarm.coordinator.member_state import PROBE_SECONDS
 from collabopt.swarm.coordinator.planner import SHARE_PARTS, reducer_rate
+from collabopt.swarm.coordinator.probing import CONTENDED, Prober
 from collabopt.swarm.rpc.link import PeerError, short
 from collabopt.swarm.rpc.probe import Bandwidth
 from collabopt.swarm.run_file import visiting
@@ -44,6 +47,10 @@ def link(mbit):
 def await_upload(world, node):
     since = world.now
     world.until(lambda: world.sent("data", by=node, since=since))
+
+
+def state_of(world, node):
+    return world.organiser.member._coordinator._table.members[node.name]
 
 
 def blamed(world):
@@ -101,6 +108,63 @@ def test_connecting_anew_earns_no_further_probe():
             world.cut(restless, organiser)
             world.goes_on(restless, rounds=2)
         assert world.sent("probe", to=restless) and not world.sent("probe", to=restless, since=since)
+
+
+def test_connecting_anew_does_not_spare_a_late_volunteer_its_probe():
+    with public_world(3, values=20_000) as world:
+        organiser, (late, *_) = world.open_run(3, **link(10))
+        world.run(5)
+        world.after(organiser, "probe", lambda _: world.cut(late, organiser))
+        late.host.up, since = 0.05 * MBIT, world.now
+        world.run(60)
+        assert world.told(late, "Mbit/s", "needs")
+        assert sum(bool(seat.missed) for commit in world.history(since) for seat in commit.plan.seats) == 1
+
+
+def test_a_late_volunteer_has_no_seat_until_its_probe_has_ended_however_long_that_takes():
+    with public_world(3, values=3000) as world:
+        _, (late, *_) = world.open_run(3, **link(1))
+        world.run(5)
+        late.host.up = late.host.down = 1200
+        since = world.now
+        world.run(60)
+        probes = world.sent("probe", to=late, since=since)
+        assert probes[-1].at > probes[0].at + PROBE_SECONDS
+        assert not world.sent("start", to=late, since=probes[0].at)
+
+
+def test_a_download_does_not_make_an_uplink_seem_slow():
+    with public_world(2, values=26_000) as world:
+        organiser, _ = world.open_run(2, **link(1))
+        slow = world.add_volunteer(up=40e3, down=12e3)
+        with patch.object(Prober, "goes_first", return_value=False):  # as when its turn comes too late
+            world.until(lambda: slow.name in organiser.roster and any(state_of(world, slow).probed))
+        assert world.sent("want", by=slow)[0].at < world.sent("probe", to=slow)[-1].at
+        assert state_of(world, slow).probed.up > 0.7 * slow.host.up
+
+
+def test_the_benefit_of_the_doubt_takes_no_seat_from_a_link_that_is_as_fast():
+    with public_world(2, values=3000) as world:
+        _, (measured, doubted) = world.open_run(2, up=4e3, down=8e3, batch_seconds=0.2)
+        world.run(30)
+        state = state_of(world, doubted)
+        state.bandwidth = Bandwidth(*(CONTENDED * rate for rate in state.probed))
+        world.run(30)
+        assert not world.told(measured, "Mbit/s")
+
+
+@pytest.mark.parametrize("comes", [True, False])
+def test_a_round_that_needs_a_slow_link_for_its_quorum_is_given_up_once_a_quick_one_has_come(comes):
+    with PublicWorld(recipe=Recipe(target=16, aggregator="clip", values=20_000, min_peers=2)) as world:
+        _, (_, gone) = world.open_run(2, **link(10))
+        slow = world.add_volunteer(up=2e3, down=10 * MBIT)
+        world.until(lambda: world.told(slow, "Mbit/s", "needs"))
+        world.leave(gone)
+        await_upload(world, slow)
+        if comes:
+            world.add_volunteer(**link(10))
+        assert (world.await_rounds(1) < 4 * world.recipe.values / slow.host.up / 2) == comes
+        assert (slow.name in world.commits[-1].samples) != comes
 
 
 @pytest.mark.parametrize(("returns", "sits_out"), [(3, False), (inf, True)])
@@ -339,6 +403,18 @@ def test_one_that_claims_samples_and_answers_twice_with_none_has_no_effect_and_i
         assert world.told(organiser, short(liar.name))
 
 
+def test_a_false_claim_does_not_end_rounds_early():
+    def honest_samples(boast):
+        with public_world(6) as world:
+            world.open_run(3, batch=1, batch_seconds=0.1)
+            odd = world.add_volunteer(odd=True, batch=boast, batch_seconds=0.1)
+            world.await_rounds(6)
+            assert odd.name in world.commits[-1].samples
+            return sum(c.plan.samples - c.samples[odd.name] for c in world.commits[-3:])
+
+    assert honest_samples(3) >= honest_samples(1)
+
+
 def test_one_that_spoils_attempts_gets_no_round_to_itself_and_frames_nobody():
     with public_world(5, values=12_000, aggregator="mean", chunk=4096) as world:
         links = {"up": 32e3, "down": 32e3}
@@ -425,6 +501,27 @@ def test_twenty_requests_for_the_state_keep_two_copies_at_most():
             most = max(most, sum(copy() is not None for copy in copies))
         assert len(world.sent("pin", by=greedy, since=since)) == 20
         assert most <= 2
+
+
+def test_one_that_keeps_opening_streams_to_watch_takes_little_of_a_slow_line():
+    with public_world(2, values=3000) as world:
+        organiser, (curious, _) = world.open_run(2, **link(1), organiser=link(0.2))
+        world.await_rounds(3)
+
+        async def look():
+            async with visiting(RUN_ID, world.environments[curious.name]) as connections:
+                while True:
+                    with closing(await connections.open(organiser.host.contact)) as stream:
+                        stream.send(Look())
+                        await stream.next_frame(max_data=None)
+
+        since = world.now
+        for _ in range(3):
+            curious.loop.create_task(look())
+        world.run(100)
+        views = world.sent("view", to=curious, since=since)
+        assert len(views) > 5
+        assert sum(frame.size for frame in views) < 0.06 * 100 * organiser.host.up
 
 
 def test_one_that_is_for_ever_joining_swells_no_volunteers_log(monkeypatch):
@@ -524,6 +621,7 @@ def test_a_probe_that_makes_a_volunteer_late_does_not_earn_it_another():
         pytest.param(7731, id="one_slow_chunk"),
         pytest.param(9120, id="a_seat_that_costs_too_much"),
         pytest.param(4076, id="a_costly_seat_among_peers_that_come_and_go"),
+        pytest.param(427, id="a_newcomer_whose_first_contribution_is_small"),
         pytest.param(1_000_258, id="a_volunteer_that_withholds_its_lane"),
     ],
 )

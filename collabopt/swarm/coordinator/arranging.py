@@ -94,7 +94,8 @@ class Arranger:
                 self._paces.popleft()  # or one bad spell would rule groups out for good
             return None
         gain, self._estimate = alone / (pace * shape.seconds), 1 / pace
-        self._try_at = head.epoch + RETRY_ROUNDS
+        if self._paces or carried:  # one round may have drawn several times the usual audits
+            self._try_at = head.epoch + RETRY_ROUNDS
         chosen = set(list(links)[: shape.groups * shape.lanes])
         listeners = [member.id for member in members if not parties[member].contributes]
         arranged = groups.arrange(

@@ -61,9 +61,7 @@ class Loading:
             return False
         if member.stands("idle") or member.receiving is not None or not self._table.is_fed(member, now()):
             return False
-        return (
-            member.head is not None or member.is_vouched_for or not self._seating.prober.is_unmeasured(member)
-        )
+        return member.is_vouched_for or not self._seating.prober.goes_first(member)
 
     def _needs_turn(self, member: MemberState, head: Head | None) -> bool:
         if self._table.duty == "none" or member.trusted or member.loading_since is not None or head is None:

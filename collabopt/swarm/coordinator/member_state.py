@@ -53,6 +53,7 @@ class MemberState:
     """When a batch that added no samples last counted as work."""
     counted: float = 0.0
     """Its samples in the last rounds that held any, in a mean that fades."""
+    rounds_counted: int = 0
     idle_rounds: int = 0
     """Those that it has followed since one last held all its samples."""
 
@@ -76,6 +77,8 @@ class MemberState:
     bandwidth: Bandwidth = UNMEASURED
     """What its seat goes by: more than was `probed`, if others were using the line."""
     probe_awaited_until: float = -inf
+    in_probe: bool = False
+    """The probe that it waits for has begun."""
     holds_paid_at: float = -inf
     """Until then no call waits for its probes, since one has done so lately."""
     doubted: asyncio.Event = field(default_factory=asyncio.Event)
@@ -103,7 +106,7 @@ class MemberState:
     suspected: bool = False
     """No byte has come from it lately, and it may be frozen."""
     needed: bool = False
-    """`min_peers` seats it in spite of its delays."""
+    """`min_peers` seats it in spite of its delays, or of a probe that has yet to end."""
 
     @property
     def id(self) -> str:
@@ -196,7 +199,10 @@ class MemberState:
 
     def end_doubt(self) -> None:
         self.doubted.clear()
-        self.probe_awaited_until = -inf
+        self.probe_awaited_until, self.in_probe = -inf, False
+
+    def begin_probe(self) -> None:
+        self.in_probe = self.probe_awaited_until > -inf
 
     def note_rates(self, shown: Bandwidth) -> None:
         """A round has shown at least these, so a probe that found less had to share the line."""
@@ -217,7 +223,13 @@ class MemberState:
             self.direct_rounds = int(backoff(self.times_direct, *DIRECT_ROUNDS))
 
     def awaits_probe(self, at: float) -> bool:
-        return at < self.probe_awaited_until
+        """One that has begun is awaited to its end: the longer it takes, the slower the link."""
+        return at < self.probe_awaited_until or (self.in_probe and not self.needed)
+
+    def note_counted(self, samples: int) -> None:
+        """Its first round began without it, so that one stands only until the second."""
+        self.rounds_counted += 1
+        self.counted = 0.7 * self.counted + 0.3 * samples if self.rounds_counted > 2 else samples
 
     def fails_to_reach(self, other: "MemberState", at: float) -> bool:
         return not self.reaches.get(other.id, at < max(self.joined_at, other.joined_at) + REACH_SECONDS)

@@ -1,5 +1,6 @@
 """The coordinator's record of its members, and what follows from it. No I/O and no clock."""
 
+import asyncio
 import logging
 from collections import Counter
 from collections.abc import Iterable
@@ -38,6 +39,7 @@ class _Departed(NamedTuple):
     holds_paid_at: float
     direct_rounds: int
     times_direct: int
+    doubted: asyncio.Event
 
 
 class MemberTable:
@@ -217,7 +219,7 @@ class MemberTable:
         seated = {seat.contact.id for seat in plan.seats if seat.listens}
         for seat in plan.seats:
             if seat.samples and (member := self.members.get(seat.contact.id)):
-                member.counted = 0.7 * (member.counted or seat.samples) + 0.3 * seat.samples
+                member.note_counted(seat.samples)
         for member in self.members.values():
             if member.id in contributors or member.id not in seated:
                 member.strikes = 0

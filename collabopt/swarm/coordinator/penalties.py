@@ -52,7 +52,10 @@ class PenaltyTracker:
         return seconds
 
     def charge(self, name: str, at: float, wasted: float, *, habitual: bool = False) -> float:
-        """The run has waited so long for this peer alone. Returns the seconds that it now sits out."""
+        """The run has waited so long for this peer alone. Returns the seconds that it now sits out.
+
+        It is `habitual` if the peer's rounds cost more than their samples save.
+        """
         record, (fewest, most) = self._record("delay", name), PENALTIES["delay"]
         longest = 2 * self.round_seconds + LONGEST_SILENCE if self.round_seconds else inf
         if DELAY_SHARE * fewest / 2 <= wasted <= longest and at >= record.free_at and not habitual:
@@ -60,7 +63,8 @@ class PenaltyTracker:
             return 0.0
         record.paid_at = min(max(record.paid_at, at) + wasted / DELAY_SHARE, at + most)
         # Sitting out costs a few rounds' samples and a download, which is not worth it for less.
-        if record.paid_at - at < max(fewest, min(self.round_seconds / 2 / DELAY_SHARE, most / 2)):
+        worth_keeping = 0.0 if habitual else min(self.round_seconds / 2 / DELAY_SHARE, most / 2)
+        if record.paid_at - at < max(fewest, worth_keeping):
             return 0.0
         begins, record.until = at >= record.until, record.paid_at
         return record.until - at if begins else 0.0

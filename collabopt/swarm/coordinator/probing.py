@@ -1,7 +1,6 @@
 """Measuring the members' links, one at a time and between rounds where that can be done."""
 
 import asyncio
-import operator
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, nullcontext, suppress
 from itertools import count
@@ -38,6 +37,8 @@ SELF_CONTENDED = 2
 """The same, if it found so little that only the member's own traffic can have been in the way."""
 CROWD = 10
 """Among more members, such a probe shows only their number, so it counts only for one that was late."""
+LATE_TRIES = 3
+"""What made a member late may still fill its line, and its old rates would only make it late again."""
 POLL_SECONDS = 1.0
 
 
@@ -99,9 +100,10 @@ class Prober:
         self._held = (member, now()) if member and holds else None
         return holds
 
-    def is_unmeasured(self, member: MemberState) -> bool:
-        """Until its link is known, it may be in vain to send it the state."""
-        return self._is_heavy() and member.awaits_probe(now())
+    def goes_first(self, member: MemberState) -> bool:
+        """Before a download, which may be in vain until the link is known, and would spoil the probe."""
+        was_late = member.doubted.is_set() and not member.trusted and not member.needed
+        return (was_late or (member.head is None and self._is_heavy())) and member.awaits_probe(now())
 
     def _is_heavy(self) -> bool:
         return self._contribution_bytes >= PROBED_BYTES
@@ -110,14 +112,13 @@ class Prober:
         """Once, and again if it has been late, is left out, or was measured on a busy line."""
         while not self._is_heavy() and not member.doubted.is_set():
             await asyncio.sleep(POLL_SECONDS / 4 if not self._contribution_bytes else POLL_SECONDS)
-        returned, rechecks = any(member.probed), 0
+        returned, rechecks = any(member.probed) and not member.doubted.is_set(), 0
         for turn in count(1):
             beside_a_round, was_late = False, member.doubted.is_set()
             if turn > 1 or not returned:
                 # It has no use for a seat until then, and each probe takes a part of our line.
                 await asyncio.sleep(max(self._table.debt_of(member, now()) - PROBE_SECONDS, 0.0))
-                with suppress(PeerError):
-                    beside_a_round = await self._measure(member, turn)
+                beside_a_round = await self._try_to_measure(member, turn, LATE_TRIES if was_late else 1)
             member.end_doubt()
             self._on_measured()
             on_news.set()
@@ -137,6 +138,13 @@ class Prober:
                 if (member.left_out or rechecks or self._is_unsure_of(member)) and not member.waits_turn:
                     break
 
+    async def _try_to_measure(self, member: MemberState, turn: int, tries: int) -> bool:
+        for left in reversed(range(tries)):
+            with suppress(PeerError):
+                return await self._measure(member, turn)
+            await asyncio.sleep(POLL_SECONDS if left else 0.0)
+        return False
+
     async def _measure(self, member: MemberState, turn: int) -> bool:
         """Returns whether its upload had to share the line."""
         doubted, members = member.doubted.is_set(), len(self._table.members)
@@ -148,16 +156,18 @@ class Prober:
         earlier = Bandwidth(
             *(r * (busy or second_try) for r, busy in zip(member.probed, shared, strict=True))
         )
+        fair_share = self._reducer_rate.estimate(0.0) / members
+        at_best = [rate * (CONTENDED if 2 * rate >= fair_share else SELF_CONTENDED) for rate in probed]
         if doubted:
-            earlier = Bandwidth(*map(min, earlier, (CONTENDED * rate for rate in probed)))
+            earlier = Bandwidth(*map(min, earlier, at_best))
         doubts = [busy and not rate for rate, busy in zip(member.probed, shared, strict=True)]
         member.probed = Bandwidth(*map(max, probed, earlier))
-        fair_share = self._reducer_rate.estimate(0.0) / members
-        factors = (
-            1 if not doubt else CONTENDED if 2 * rate >= fair_share else SELF_CONTENDED
-            for rate, doubt in zip(member.probed, doubts, strict=True)
+        member.bandwidth = Bandwidth(
+            *(
+                best if doubt else rate
+                for rate, best, doubt in zip(member.probed, at_best, doubts, strict=True)
+            )
         )
-        member.bandwidth = Bandwidth(*map(operator.mul, member.probed, factors))
         return shared[0]
 
     def _is_unsure_of(self, member: MemberState) -> bool:
@@ -191,6 +201,7 @@ class Prober:
                 self._probes += 1
                 uses, donating = self._calls + self._probes, self._is_donating()
                 began_free = self._links_free
+                member.begin_probe()
                 work = tasks.spawn(measure(self._connections, member.id, most_bytes, round_trip))
                 # A slow link's probe goes on beside the next, or newcomers would queue behind it.
                 await asyncio.wait([work], timeout=_turn_of(member))

@@ -7,6 +7,7 @@ target, and a round waits for most of the members: otherwise a liar could call r
 import logging
 import math
 from collections.abc import Iterable, Mapping, Sequence
+from heapq import nlargest
 from statistics import median_low
 from weakref import WeakSet
 
@@ -49,6 +50,14 @@ def _capped(claims: Mapping[MemberState, int]) -> dict[MemberState, int]:
     }
 
 
+def _without_lead(claims: dict[MemberState, int]) -> dict[MemberState, int]:
+    """Or one false claim would end each round early, with less of the others' work in it."""
+    if len(claims) < 2:
+        return claims
+    first, second = nlargest(2, claims, key=claims.__getitem__)
+    return claims if first.trusted or weight_of(first) > 1 else claims | {first: claims[second]}
+
+
 def _added_up(samples: int, peer: str, reports: Iterable[Mapping[str, Evidence]]) -> Observation:
     parts = [report[peer] for report in reports if peer in report]
     return Observation(
@@ -85,7 +94,7 @@ class RobustPolicy:
         if not waits:  # Those who paused short of a round must not cap one who rests with a whole round.
             self._voters = {m for m in voters if m.trusted or m.samples >= spec.target_samples}
         if waits := not self._has_waited_enough(counted, spec.target_samples, at) and waits:
-            counted |= _capped({member: member.samples for member in voters})
+            counted |= _without_lead(_capped({member: member.samples for member in voters}))
         # An exclusion must not stop the run for want of min_peers, nor bring back a majority of offenders.
         if 0 < (missing := table.min_peers() - len(voters)) < len(voters):
             excluded = [member for member in eligible if member not in counted]

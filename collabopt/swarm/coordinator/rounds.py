@@ -277,8 +277,19 @@ class Rounds:
                 since = max(attempt.ready_at.values(), default=attempt.called_at)
                 table.charge(member, max(waited_until - since, SPOILT_SECONDS), now())
             self._go_on_without(attempt, member, "it did not answer in time")
-        if (plan := attempt.plan) and now() > attempt.started_at + 2 * (plan.seconds + plan.slack) + SILENCE:
+        if (plan := attempt.plan) is None:
+            return
+        if now() > attempt.started_at + 2 * (plan.seconds + plan.slack) + SILENCE:
             self._retry_if_overdue(attempt, plan)
+        elif not self._failures:  # or one that comes and goes could have every attempt given up
+            self._retry_if_quicker(attempt, plan)
+
+    def _retry_if_quicker(self, attempt: Attempt, plan: Plan) -> None:
+        """A slow link may have had its seat only for want of others, who have come since."""
+        for member, seconds in self._seating.unwanted.items():
+            uploads = member in attempt.members and attempt.seats[member].samples
+            if uploads and now() + plan.slack < attempt.started_at + seconds:
+                self.abort("peers on quicker links have come, and a new attempt will end sooner")
 
     def _retry_if_overdue(self, attempt: Attempt, plan: Plan) -> None:
         """Reducers wait for a contributor that the quorum needs, which a new attempt may not."""

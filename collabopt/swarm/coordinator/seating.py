@@ -2,7 +2,7 @@
 
 import logging
 from collections import deque
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from functools import lru_cache
 from math import inf
 from statistics import median_high, median_low
@@ -19,9 +19,7 @@ from collabopt.swarm.coordinator.probing import Prober
 from collabopt.swarm.coordinator.robust import weight_of
 from collabopt.swarm.environment import now
 from collabopt.swarm.rpc.connections import Connections
-from collabopt.swarm.rpc.probe import (
-    Bandwidth,
-)
+from collabopt.swarm.rpc.probe import Bandwidth
 from collabopt.swarm.timeouts import QUICK_SILENCE
 
 log = logging.getLogger(__name__)
@@ -64,6 +62,8 @@ class Seating:
         self._timed = 0
         self.gain = 1.0
         """How many times quicker volunteers made the last exchange."""
+        self.unwanted: dict[MemberState, float] = {}
+        """Those that only an attempt keeps seated, and by how long each upload outlasts two without it."""
         self._cohort = 0.0, now()
         """Its seats, and when that was worked out."""
         self._layout: Layout | None = None
@@ -137,7 +137,9 @@ class Seating:
         ]
         # A newcomer may never arrive, so until it has, nobody loses a seat on its account.
         settled = [member for member in working if member.left_out or table.is_near(member, head)]
-        needed = debtors[: max(table.min_peers() - len(settled), 0)]
+        probed = [member for member in working if member.in_probe and not member.left_out]
+        missing = table.min_peers() - len(set(settled).difference(probed))
+        needed = [*probed, *debtors][: max(missing, 0)]
         for member in trainers:
             was_needed, member.needed = member.needed, member in needed
             if was_needed:
@@ -157,16 +159,40 @@ class Seating:
         near = {member for member in working if table.is_near(member, head)}
         for group, judged in (settled, near), (working, set(working) - near):
             members = [m for m in group if m not in unseated] if judged else []
-            needs = goodput.left_out(self._candidates(members, head), given, table.min_peers())
-            causes |= {
-                m: _shortfall(m.probed, needs[i]) for i, m in enumerate(members) if i in needs and m in judged
-            }
+            needs = self._too_slow(members, head, given)
+            causes |= {m: _shortfall(m.probed, rates) for m, rates in needs.items() if m in judged}
+        self._note_unwanted(
+            [m for m in busy if causes.get(m)], [m for m in settled if m not in causes], given
+        )
         for member in trainers:
             if member not in busy and member.receiving is None:
                 turn = "it waits for its turn, since the run's links carry no more peers in one round"
                 self._tell(member, turn if member in waiting else causes.get(member, ""))
                 if member.turn_began is None or member.waits_turn != (member in waiting):
                     member.waits_turn, member.turn_began = member in waiting, now()
+
+    def _too_slow(
+        self, members: Sequence[MemberState], head: Head, given: goodput.Conditions
+    ) -> dict[MemberState, Bandwidth]:
+        """With the rates that each needs. The benefit of the doubt keeps a seat, and takes nobody else's."""
+
+        def judge(links: Iterable[Bandwidth]) -> dict[int, Bandwidth]:
+            return goodput.left_out(self._candidates(members, links, head), given, self._table.min_peers())
+
+        needs = judge(member.bandwidth for member in members)
+        doubts = needs and any(member.bandwidth != member.probed for member in members)
+        surely = judge(member.probed for member in members) if doubts else needs
+        return {members[index]: rates for index, rates in needs.items() if index in surely}
+
+    def _note_unwanted(
+        self, losers: Sequence[MemberState], seated: Sequence[MemberState], given: goodput.Conditions
+    ) -> None:
+        self.unwanted = {}
+        if losers and len(seated) >= self._table.min_peers():
+            fitted = goodput.fit([member.probed for member in seated], given)
+            again = 2 * max(fitted.reducer_seconds, *fitted.own_seconds)
+            size = min(given.sizes.values()).contribution
+            self.unwanted = {m: size / m.probed.up - again for m in losers if m.probed.up and not m.trusted}
 
     def _waiting(self, working: Sequence[MemberState], given: goodput.Conditions) -> set[MemberState]:
         """With too few volunteers to reduce, each further member would lengthen every round."""
@@ -194,27 +220,29 @@ class Seating:
         ]
         return {members[index] for index in cohorts.waiting(waiters, seats, period)}
 
-    def _candidates(self, members: Sequence[MemberState], head: Head) -> list[goodput.Candidate]:
+    def _candidates(
+        self, members: Sequence[MemberState], links: Iterable[Bandwidth], head: Head
+    ) -> list[goodput.Candidate]:
         usual_speed = median_low([member.speed for member in members if member.speed] or [1.0])
         usual_count = median_low([member.counted for member in members if member.counted] or [1.0])
 
         def worth(member: MemberState) -> float:
             """Beside a typical member: by what it has given, or else by its word. A lie buys no seat."""
-            if member.counted:
+            if member.rounds_counted > 1:
                 most = inf if member.trusted else weight_of(member)
                 return min(member.counted / usual_count, most)
             return min(member.speed / usual_speed, inf if member.trusted else 1.0) or 1.0
 
         return [
             goodput.Candidate(
-                Bandwidth(*(rate / (MARGIN if member.left_out else 1) for rate in member.bandwidth)),
+                Bandwidth(*(rate / (MARGIN if member.left_out else 1) for rate in link)),
                 worth(member),
                 required=member.is_vouched_for or member.id == self._connections.me,
                 behind=not self._table.is_near(member, head),
                 vouched_for=member.is_vouched_for,
                 claimed=member.speed,
             )
-            for member in members
+            for member, link in zip(members, links, strict=True)
         ]
 
     def _review_reach(

@@ -3,6 +3,7 @@
 import asyncio
 from bisect import bisect_right
 from collections.abc import Callable, Collection, Mapping
+from math import inf
 from weakref import WeakKeyDictionary
 
 from collabopt.protocol.messages import Look, Page, Ranked, View
@@ -19,6 +20,8 @@ from collabopt.swarm.timeouts import PATIENCE, TICK
 
 VIEWS_PER_SECOND, BYTES_PER_SECOND = 10, 64 << 10
 """For all strangers together, and again for all other watchers: more of them only slow one another."""
+LINE_SHARE, FREE_SECONDS, LONGEST_WAIT = 0.04, 5.0, 20.0
+"""Of our line, what one untrusted watcher gets; how far it may run ahead; and the most for one answer."""
 MAX_WATCHERS = 256
 """Of each of the two kinds. They must leave the members enough of the run's streams."""
 MAX_LOOK_BYTES = 64
@@ -40,6 +43,7 @@ class StatusServer:
         self._table, self._rounds, self._term, self._spec, self._awaited = table, rounds, term, spec, awaited
         self._turns = {known: asyncio.Lock() for known in (False, True)}
         self._not_before = dict.fromkeys(self._turns, 0.0)
+        self._paid_at: dict[str, float] = {}
         self._links: dict[Link, bool] = {}
         self._closed = False
 
@@ -52,11 +56,15 @@ class StatusServer:
         held: dict[str, Row] = {}
         try:
             while not self._closed:
+                while (early := self._paid_at.get(link.remote, -inf) - FREE_SECONDS - now()) > 0:
+                    await asyncio.sleep(early + TICK / 8)
                 async with self._turns[known]:
                     await asyncio.sleep(self._not_before[known] - now())
                     link.send(sent := self._next(held, seen))
                     cost = max(1 / VIEWS_PER_SECOND, len(sent.packed) / BYTES_PER_SECOND)
                     self._not_before[known] = now() + cost
+                if not link.trusted:
+                    self._charge(link.remote, len(sent.packed))
                 await drain(link)
                 if isinstance(sent, View):
                     seen = max(seen, sent.last_serial)
@@ -64,6 +72,12 @@ class StatusServer:
                     await link.receive(Look, limit=MAX_LOOK_BYTES, patience=PATIENCE)
         finally:
             del self._links[link]
+
+    def _charge(self, peer: str, size: int) -> None:
+        """By peer, since each new stream is sent the whole record."""
+        self._paid_at = {other: at for other, at in self._paid_at.items() if at > now()}
+        seconds = min(size / (LINE_SHARE * self._rounds.timer.line_rate), LONGEST_WAIT)
+        self._paid_at[peer] = self._paid_at.get(peer, now()) + seconds
 
     async def keep_ranking(self) -> None:
         """Tell each member that trains of its credit, if that has changed."""

@@ -1,6 +1,7 @@
 """Where the time between two commits goes: what it shows of the links, and who is charged for it."""
 
 from collections.abc import Iterable, Mapping
+from math import inf
 from statistics import median_low
 
 from collabopt.protocol.messages import Delivered, Excluded
@@ -39,6 +40,8 @@ class RoundTimer:
         """When the last commit was."""
         self.download_seconds: float | None = None
         """What the last results took, if they had the links to themselves."""
+        self.line_rate = inf
+        """Our bytes a second, once an exchange has been long enough to show them."""
         self._delivery: Delivery | None = None
         self._delivered_at = now()
         self._waits: dict[MemberState, tuple[float, float]] = {}
@@ -97,7 +100,7 @@ class RoundTimer:
         )
         self._note_in_journal(attempt, plan, plan.head_after(digest), figures)
         self._seating.note_gathering(max(attempt.started_at - self._delivered_at - self._retrying, 0.0))
-        self._credit(attempt, plan)
+        self._settle_accounts(attempt, plan)
         self._charge_the_idle(attempt, plan)
         self.began, self._retrying = now(), 0.0
         self._exchanging = plan.seconds
@@ -114,41 +117,47 @@ class RoundTimer:
         if not pending:
             self._end_delivery()
 
-    def _credit(self, attempt: Attempt, plan: Plan) -> None:
-        """By its part of the samples, and no more than a typical one, so that a lie buys no patience.
-
-        Seats go by estimates. One whose waits outweigh its samples after all pays for excused ones too.
-        """
+    def _settle_accounts(self, attempt: Attempt, plan: Plan) -> None:
+        """Credit goes by samples, and by no more than a typical member's, so that a lie buys no patience."""
         table, usual = self._table, median_low(seat.samples for seat in plan.seats if seat.samples)
         period, seconds = self._seating.gathering + now() - attempt.started_at, now() - self.began
+        waits = self._take_waits(attempt, plan)
+        # As with seats, or a few on quick links could have the run to themselves.
+        absent = sum(table.sits_out(member, now()) for member in table.members.values())
+        most_remain = plan.contributors > absent + 2
+        for member, seat in zip(attempt.seats, plan.seats, strict=True):
+            if not seat.samples or member.trusted or seat.missed:
+                continue
+            part = seat.samples / plan.samples
+            waited, excused = waits.get(member, (0.0, 0.0))
+            bearable = seconds - waited + NEGLIGIBLE_SECONDS >= BEARABLE_GOODPUT * (1 - part) * seconds
+            exact = seat.codec == plan.codec
+            if bearable or not exact:  # `auto` is there to let slow uplinks count
+                saved = period * min(part, usual / plan.samples)
+                saved -= max(excused - NEGLIGIBLE_SECONDS, 0.0) if exact else 0.0
+                table.penalties.credit(member.account, max(saved, 0.0) / 2)
+                member.excess = None
+            elif plan.contributors > table.min_peers():
+                self._note_excess(member, max(excused - part * seconds, 0.0), may_charge=most_remain)
+        for member in table.members.values():
+            if table.sits_out(member, now()):
+                member.excess = None
+
+    def _note_excess(self, member: MemberState, seconds: float, *, may_charge: bool) -> None:
+        """Seats go by estimates. One whose waits outweigh its samples after all pays for excused ones too."""
+        if may_charge and member.excess is not None:  # a review of the seats has kept it
+            self._table.charge(member, member.excess + seconds, now(), habitual=True)
+            seconds = 0.0
+        member.excess = seconds
+
+    def _take_waits(self, attempt: Attempt, plan: Plan) -> dict[MemberState, tuple[float, float]]:
+        """Those since the last commit, with the one for this round's last upload."""
         last_up, held_alone = _furthest(_held(attempt))
         # A carrier's upload shares its link with its lane, which the plan allows for.
         if (laggard := attempt.seated(last_up)) and not (plan.carried and attempt.seats[laggard].reduces):
             self._note_wait(laggard, held_alone, now() - attempt.started_at - plan.seconds)
         waits, self._waits = self._waits, {}
-        # As with seats, or a few on quick links could have the run to themselves.
-        absent = sum(table.sits_out(member, now()) for member in table.members.values())
-        most_remain = plan.contributors > absent + 2
-        for member, seat in zip(attempt.seats, plan.seats, strict=True):
-            if seat.samples and not member.trusted and not seat.missed:
-                part = seat.samples / plan.samples
-                waited, excused = waits.get(member, (0.0, 0.0))
-                bearable = seconds - waited + NEGLIGIBLE_SECONDS >= BEARABLE_GOODPUT * (1 - part) * seconds
-                exact = seat.codec == plan.codec
-                if bearable or not exact:  # `auto` is there to let slow uplinks count
-                    saved = period * min(part, usual / plan.samples)
-                    saved -= max(excused - NEGLIGIBLE_SECONDS, 0.0) if exact else 0.0
-                    table.penalties.credit(member.account, max(saved, 0.0) / 2)
-                    member.excess = None
-                elif plan.contributors > table.min_peers():
-                    excess = max(excused - part * seconds, 0.0)
-                    if most_remain and member.excess is not None:  # a review of the seats has kept it
-                        table.charge(member, member.excess + excess, now(), habitual=True)
-                        excess = 0.0
-                    member.excess = excess
-        for member in table.members.values():
-            if table.sits_out(member, now()):
-                member.excess = None
+        return waits
 
     def _note_wait(self, member: MemberState, seconds: float, overdue: float) -> None:
         """The run has waited so long for that member alone, and ended up so far behind the grace or plan."""
@@ -285,6 +294,8 @@ class RoundTimer:
                     given.sizes[plan.codec].contribution,
                 )
                 member.note_rates(Bandwidth(*(size / max(at - attempt.started_at, 1e-3) for size in moved)))
+        if given.reducer_rate and (self.line_rate < inf or seconds > attempt.slack / 2):
+            self.line_rate = given.reducer_rate
         served = {m.id: max(at, self.began) - attempt.started_at for m, at in arrivals.items()}
         if plan.lanes:
             self._volunteers.arranger.note_exchange(attempt, plan, seconds, held_alone)
