@@ -63,12 +63,16 @@ class Entry:
         return payloads + _OVERHEAD_PER_SEAT * len(self.plan.seats)
 
 
+def most_logged_bytes(values: int) -> int:
+    return max(CATCH_UP_BYTES, CATCH_UP_BYTES_A_VALUE * values)
+
+
 class History:
     """One line of commits that ends at `head`. Results are kept for the last few, ids for many more."""
 
     def __init__(self, head: Head, values: int) -> None:
         self.head = head
-        self._most_bytes = max(CATCH_UP_BYTES, CATCH_UP_BYTES_A_VALUE * values)
+        self._most_bytes = most_logged_bytes(values)
         self._entries: deque[Entry] = deque()
         self._ids = OrderedDict({head.epoch: head.id})
         self._size = 0

@@ -14,7 +14,7 @@ from collabopt.app.runs.schema import ScheduleSection
 from collabopt.app.runs.training import build_engine, rate_factor
 from collabopt.app.storage.changes import under
 from collabopt.app.volunteer import trainer as trainer_module
-from collabopt.app.volunteer.memory import Need
+from collabopt.app.volunteer.memory import Need, describe_helping
 from collabopt.app.volunteer.trainer import Assignment, Trainer
 from collabopt.optim.base import OptimizerHandle
 from collabopt.optim.state import checkpoint
@@ -171,6 +171,14 @@ def test_the_computation_has_the_precision_and_the_update_its_size(swarm, tmp_pa
     job.loss(plain, batch).backward()
     step = plain.output.weight - trainer.model.output.weight
     assert (step - plain.output.weight.grad).norm() < 0.02 * step.norm()
+
+
+@pytest.mark.parametrize(("reducers", "most"), [("volunteers", "3.7 GB"), ("trusted", "3.5 GB")])
+def test_a_reachable_volunteer_is_told_how_much_it_may_hold_for_others(reducers, most):
+    """Two snapshots of 512 MiB, a log of 24 bytes a value, and 256 MiB of inputs if it reduces."""
+    model = torch.nn.ParameterList([torch.empty(10**8, device="meta")])
+    [line] = describe_helping(job_of(reducers=reducers).run, model)
+    assert f"up to {most} more" in line
 
 
 @pytest.mark.parametrize(("method", "most"), [("collaborative", 20.0), ("diloco", 16.3)])

@@ -11,7 +11,7 @@ from torch import nn
 
 from collabopt.app.runs import RunFile
 from collabopt.app.runs.training import build_engine
-from collabopt.app.volunteer.memory import Need
+from collabopt.app.volunteer.memory import Need, describe_helping
 from collabopt.optim.state import tree
 from collabopt.protocol.messages import MAX_CARRIERS, Duty
 from collabopt.protocol.records import ChosenCodec
@@ -90,6 +90,7 @@ class Costs:
     owner_memory: int
     volunteer_memory: int
     duty: Duty = "none"
+    helping: Sequence[str] = ()
 
     @classmethod
     def of(cls, run: RunFile, model: nn.Module) -> Self:
@@ -101,7 +102,8 @@ class Costs:
         weights = tree.size_of([held["weights"], held["buffers"]])
         whole = weights + tree.size_of(held["frozen"])
         serving, training = (whole + sum(Need.of(run, model, trains=trains)) for trains in (False, True))
-        return cls(method.spec.layouts, weights + 4 * trained * moments, serving, training, run.duty)
+        state = weights + 4 * trained * moments
+        return cls(method.spec.layouts, state, serving, training, run.duty, describe_helping(run, model))
 
     def lines(self, up_mbit: float | None, down_mbit: float | None) -> list[str]:
         """Without caps, the owner's line is taken for a home connection."""
@@ -120,7 +122,7 @@ class Costs:
         memory = (
             f"{decimal(self.owner_memory)} to serve the run, and {decimal(self.volunteer_memory)} to train"
         )
-        return [*lines, f"Memory: {memory}, beside torch and a batch"]
+        return [*lines, f"Memory: {memory}, beside torch and a batch", *self.helping]
 
 
 def _time(seconds: float) -> str:

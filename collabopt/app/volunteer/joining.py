@@ -20,7 +20,7 @@ from collabopt.app.volunteer import steering
 from collabopt.app.volunteer.devices import choose_devices, computing_dtype, describe_devices
 from collabopt.app.volunteer.display import Display, Standing
 from collabopt.app.volunteer.invites import join_line, reach_of
-from collabopt.app.volunteer.memory import Need, describe_memory
+from collabopt.app.volunteer.memory import Need, describe_helping, describe_memory
 from collabopt.app.volunteer.participant import Participant
 from collabopt.app.volunteer.resources import Resources, Saving, describe, run_of
 from collabopt.errors import ConfigError, MismatchError, NetworkError, RunNotFoundError, StateError
@@ -81,7 +81,7 @@ class Volunteer:
         device = self._devices[0]
         model = job.outline(computing_dtype(job.run.precision, device))
         need = Need.of(job.run, model, frugal=Need.of(job.run, model).crowds(device, model))
-        return [*lines, describe_memory(model, device, need)]
+        return [*lines, describe_memory(model, device, need), *describe_helping(job.run, model)]
 
     def look(self) -> None:
         """Describe the run, if this peer has never been in it. From then on it is waited for."""

@@ -16,6 +16,12 @@ from collabopt.app.runs import RunFile
 from collabopt.app.runs.schema import Muon
 from collabopt.app.runs.training import hidden_matrices, steps_locally
 from collabopt.errors import ConfigError
+from collabopt.protocol.spec import MAX_CHUNK
+from collabopt.swarm.allreduce.grouped import WINDOW_CHUNKS
+from collabopt.swarm.coordinator.groups import LARGEST_GROUP
+from collabopt.swarm.history import most_logged_bytes
+from collabopt.swarm.sync.carrier import MAX_KEPT_BYTES
+from collabopt.swarm.sync.donor import MAX_SNAPSHOTS
 
 MEMORY_SHARE = 0.6
 """Of the free host memory, which the machine's user needs too."""
@@ -74,6 +80,20 @@ def describe_memory(model: nn.Module, device: torch.device, need: Need) -> str:
     return (
         f"Memory: {apart if device.type == 'cuda' else decimal(held + need.host)}, beside torch and a batch"
     )
+
+
+def describe_helping(run: RunFile, model: nn.Module) -> list[str]:
+    """What a reachable volunteer holds for others at most: snapshots, the log, and a lane's inputs."""
+    if run.duty == "none":
+        return []
+    values = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
+    state = 4 * values * (1 + run.optimizer.moments + steps_locally(run))
+    most = MAX_SNAPSHOTS * min(state, MAX_KEPT_BYTES) + most_logged_bytes(values)
+    if run.duty == "reduce":
+        most += 4 * LARGEST_GROUP * min(values, WINDOW_CHUNKS * MAX_CHUNK)
+    return [
+        f"A volunteer that accepts connections holds up to {decimal(most)} more, mostly while others join"
+    ]
 
 
 def _require(needed: int, free: float, what: str) -> None:
