@@ -64,6 +64,13 @@ def test_the_organiser_has_work_long_before_the_uploads_have_ended():
         assert before <= 2 * run.plan.lanes * run.plan.contributors, "of six chunks to each lane"
 
 
+def test_groups_that_gain_nothing_are_tried_twice():
+    slow = LIGHT._replace(reachable=3, link=(1.5 * MBIT,) * 2)
+    with grouped_run(slow, same_start=True) as run:
+        run.world.await_rounds(14)
+        assert sum(bool(commit.plan.lanes) for commit in run.world.commits) == 2
+
+
 def test_in_a_run_of_version_1_volunteers_deal_with_the_organiser_alone():
     with grouped_run(LIGHT._replace(volunteers=5, reachable=5, chunks=4), duty="none") as run:
         run.world.await_rounds(6)

@@ -8,7 +8,6 @@ from collections import Counter
 from contextlib import closing, suppress
 from itertools import cycle
 from math import inf
-from unittest.mock import patch
 
 import numpy
 import pytest
@@ -22,7 +21,7 @@ from collabopt.protocol.records import Plan, Seat
 from collabopt.swarm.coordinator.goodput import Candidate, Conditions, Size, fit, left_out
 from collabopt.swarm.coordinator.member_state import PROBE_SECONDS
 from collabopt.swarm.coordinator.planner import SHARE_PARTS, reducer_rate
-from collabopt.swarm.coordinator.probing import CONTENDED, Prober
+from collabopt.swarm.coordinator.probing import CONTENDED
 from collabopt.swarm.rpc.link import PeerError, short
 from collabopt.swarm.rpc.probe import Bandwidth
 from collabopt.swarm.run_file import visiting
@@ -133,14 +132,29 @@ def test_a_late_volunteer_has_no_seat_until_its_probe_has_ended_however_long_tha
         assert not world.sent("start", to=late, since=probes[0].at)
 
 
-def test_a_download_does_not_make_an_uplink_seem_slow():
+def test_a_newcomers_download_does_not_make_its_uplink_seem_slow():
     with public_world(2, values=26_000) as world:
         organiser, _ = world.open_run(2, **link(1))
-        slow = world.add_volunteer(up=40e3, down=12e3)
-        with patch.object(Prober, "goes_first", return_value=False):  # as when its turn comes too late
-            world.until(lambda: slow.name in organiser.roster and any(state_of(world, slow).probed))
-        assert world.sent("want", by=slow)[0].at < world.sent("probe", to=slow)[-1].at
+        slow = world.add_volunteer(up=4e3, down=1e3)
+        world.until(lambda: slow.name in organiser.roster and any(state_of(world, slow).probed))
+        assert world.now > world.sent("join", by=slow)[0].at + PROBE_SECONDS
         assert state_of(world, slow).probed.up > 0.7 * slow.host.up
+
+
+def test_a_newcomers_probe_does_not_unseat_a_debtor_that_the_quorum_needs():
+    with PublicWorld(recipe=Recipe(target=16, aggregator="clip", values=3000, min_peers=2)) as world:
+        _, (_, debtor) = world.open_run(2, **link(10))
+        state = state_of(world, debtor)
+        world.organiser.member._coordinator._table.penalties.charge(
+            state.account, world.organiser.loop.time(), 8.0, habitual=True
+        )
+        world.run(5)
+        assert state.needed
+        since = world.now
+        world.add_volunteer(up=1e3, down=1e3)
+        world.run(20)
+        assert not world.told(debtor, "sits out")
+        assert world.longest_pause(since) < 8
 
 
 def test_the_benefit_of_the_doubt_takes_no_seat_from_a_link_that_is_as_fast():

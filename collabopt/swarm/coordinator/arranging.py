@@ -37,6 +37,7 @@ class Arranger:
         """How many times as long as estimated the last rounds in groups took."""
         self._estimate = 0.0
         self._try_at = 0
+        self._first_trial = False
         self._downlinks: deque[float] = deque(maxlen=PACE_MEMORY)
         """The bytes a second that we received in the last carried rounds."""
         self.alone_seconds = 0.0
@@ -94,7 +95,9 @@ class Arranger:
                 self._paces.popleft()  # or one bad spell would rule groups out for good
             return None
         gain, self._estimate = alone / (pace * shape.seconds), 1 / pace
-        if self._paces or carried:  # one round may have drawn several times the usual audits
+        # One trial is too few, since it may draw several times the usual audits.
+        self._first_trial = head.epoch >= self._try_at and not carried and not self._first_trial
+        if not self._first_trial:
             self._try_at = head.epoch + RETRY_ROUNDS
         chosen = set(list(links)[: shape.groups * shape.lanes])
         listeners = [member.id for member in members if not parties[member].contributes]
@@ -125,12 +128,13 @@ class Arranger:
             laggard.send_direct()
         lag = max(done.lag for member, done in attempt.done.items() if attempt.reduces(member))
         usual = seconds - max(lag, held_alone, *held.values())
+        estimate = max(plan.seconds * self._estimate, 1e-3)
         if plan.carried:
-            usual -= max(attempt.waits_for_carriers().values(), default=0.0)
+            if any(attempt.waits_for_carriers().values()):  # they tell only of waits beyond the plan
+                usual = min(usual, estimate)
             self._note_downlink(attempt, plan, held_alone)
         if 0 < len({*attempt.reroutes, *attempt.complained_of}) <= plan.groups * plan.lanes // 4 + 1:
             usual = min(usual, plan.seconds)
-        estimate = max(plan.seconds * self._estimate, 1e-3)
         pace = max(usual, min(seconds, estimate)) / estimate
         # What a carried round gains on its estimate is put down to our downlink, and must not count twice.
         self._paces.append(min(max(pace, 1.0 if plan.carried else 0.1), 4.0))

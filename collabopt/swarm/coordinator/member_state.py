@@ -195,7 +195,7 @@ class MemberState:
     def doubt(self, at: float) -> None:
         """It has been late, so its next seat waits for a new measurement."""
         self.doubted.set()
-        self.probe_awaited_until = at + PROBE_SECONDS if self.trains else -inf
+        self.probe_awaited_until, self.in_probe = at + PROBE_SECONDS if self.trains else -inf, False
 
     def end_doubt(self) -> None:
         self.doubted.clear()

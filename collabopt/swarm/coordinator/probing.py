@@ -142,7 +142,9 @@ class Prober:
         for left in reversed(range(tries)):
             with suppress(PeerError):
                 return await self._measure(member, turn)
-            await asyncio.sleep(POLL_SECONDS if left else 0.0)
+            if left:
+                member.doubt(now())
+                await asyncio.sleep(POLL_SECONDS)
         return False
 
     async def _measure(self, member: MemberState, turn: int) -> bool:

@@ -52,10 +52,9 @@ def _capped(claims: Mapping[MemberState, int]) -> dict[MemberState, int]:
 
 def _without_lead(claims: dict[MemberState, int]) -> dict[MemberState, int]:
     """Or one false claim would end each round early, with less of the others' work in it."""
-    if len(claims) < 2:
-        return claims
-    first, second = nlargest(2, claims, key=claims.__getitem__)
-    return claims if first.trusted or weight_of(first) > 1 else claims | {first: claims[second]}
+    strangers = (member for member in claims if not member.trusted and weight_of(member) == 1)
+    leaders = nlargest(2, strangers, key=claims.__getitem__)
+    return claims | {member: claims[leaders[-1]] for member in leaders}
 
 
 def _added_up(samples: int, peer: str, reports: Iterable[Mapping[str, Evidence]]) -> Observation:

@@ -286,9 +286,12 @@ class Rounds:
 
     def _retry_if_quicker(self, attempt: Attempt, plan: Plan) -> None:
         """A slow link may have had its seat only for want of others, who have come since."""
-        for member, seconds in self._seating.unwanted.items():
-            uploads = member in attempt.members and attempt.seats[member].samples
-            if uploads and now() + plan.slack < attempt.started_at + seconds:
+        seating, offers = self._seating, attempt.offers()
+        uploads = (seconds for m, seconds in seating.unwanted.items() if m in offers and m in attempt.members)
+        left = attempt.started_at + min(max(uploads, default=0.0), plan.seconds) - now()
+        if left > 2 * seating.seconds_without + plan.slack and attempt.awaited():
+            others = self._table.eligible(attempt.parent, now())
+            if any(member.trains and member not in attempt.seats for member in others):
                 self.abort("peers on quicker links have come, and a new attempt will end sooner")
 
     def _retry_if_overdue(self, attempt: Attempt, plan: Plan) -> None:

@@ -63,7 +63,9 @@ class Seating:
         self.gain = 1.0
         """How many times quicker volunteers made the last exchange."""
         self.unwanted: dict[MemberState, float] = {}
-        """Those that only an attempt keeps seated, and by how long each upload outlasts two without it."""
+        """The untrusted members that only an attempt keeps seated, with the seconds of each upload."""
+        self.seconds_without = 0.0
+        """What an exchange would take without them."""
         self._cohort = 0.0, now()
         """Its seats, and when that was worked out."""
         self._layout: Layout | None = None
@@ -137,8 +139,8 @@ class Seating:
         ]
         # A newcomer may never arrive, so until it has, nobody loses a seat on its account.
         settled = [member for member in working if member.left_out or table.is_near(member, head)]
-        probed = [member for member in working if member.in_probe and not member.left_out]
-        missing = table.min_peers() - len(set(settled).difference(probed))
+        probed = [member for member in settled if member.in_probe and not member.left_out]
+        missing = table.min_peers() - len(settled) + len(probed)
         needed = [*probed, *debtors][: max(missing, 0)]
         for member in trainers:
             was_needed, member.needed = member.needed, member in needed
@@ -190,9 +192,9 @@ class Seating:
         self.unwanted = {}
         if losers and len(seated) >= self._table.min_peers():
             fitted = goodput.fit([member.probed for member in seated], given)
-            again = 2 * max(fitted.reducer_seconds, *fitted.own_seconds)
+            self.seconds_without = max(fitted.reducer_seconds, *fitted.own_seconds)
             size = min(given.sizes.values()).contribution
-            self.unwanted = {m: size / m.probed.up - again for m in losers if m.probed.up and not m.trusted}
+            self.unwanted = {m: size / m.probed.up for m in losers if m.probed.up and not m.trusted}
 
     def _waiting(self, working: Sequence[MemberState], given: goodput.Conditions) -> set[MemberState]:
         """With too few volunteers to reduce, each further member would lengthen every round."""

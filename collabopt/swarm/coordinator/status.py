@@ -56,15 +56,17 @@ class StatusServer:
         held: dict[str, Row] = {}
         try:
             while not self._closed:
-                while (early := self._paid_at.get(link.remote, -inf) - FREE_SECONDS - now()) > 0:
+                if (early := self._too_early(link.remote)) > 0:
                     await asyncio.sleep(early + TICK / 8)
                 async with self._turns[known]:
+                    if self._too_early(link.remote) > 0:  # another of its streams has gone first
+                        continue
                     await asyncio.sleep(self._not_before[known] - now())
                     link.send(sent := self._next(held, seen))
                     cost = max(1 / VIEWS_PER_SECOND, len(sent.packed) / BYTES_PER_SECOND)
                     self._not_before[known] = now() + cost
-                if not link.trusted:
-                    self._charge(link.remote, len(sent.packed))
+                    if not link.trusted:
+                        self._charge(link.remote, len(sent.packed))
                 await drain(link)
                 if isinstance(sent, View):
                     seen = max(seen, sent.last_serial)
@@ -72,6 +74,9 @@ class StatusServer:
                     await link.receive(Look, limit=MAX_LOOK_BYTES, patience=PATIENCE)
         finally:
             del self._links[link]
+
+    def _too_early(self, peer: str) -> float:
+        return self._paid_at.get(peer, -inf) - FREE_SECONDS - now()
 
     def _charge(self, peer: str, size: int) -> None:
         """By peer, since each new stream is sent the whole record."""

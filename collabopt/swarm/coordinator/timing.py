@@ -1,5 +1,6 @@
 """Where the time between two commits goes: what it shows of the links, and who is charged for it."""
 
+from collections import deque
 from collections.abc import Iterable, Mapping
 from math import inf
 from statistics import median_low
@@ -8,7 +9,7 @@ from collabopt.protocol.messages import Delivered, Excluded
 from collabopt.protocol.records import MAX_SECONDS, Head, Plan
 from collabopt.swarm.coordinator import planner
 from collabopt.swarm.coordinator.attempt import Attempt, Delivery
-from collabopt.swarm.coordinator.goodput import NEGLIGIBLE_SECONDS
+from collabopt.swarm.coordinator.goodput import NEGLIGIBLE_SECONDS, ReducerRate
 from collabopt.swarm.coordinator.member_state import FREE_ROUNDS, MemberState
 from collabopt.swarm.coordinator.members import MemberTable
 from collabopt.swarm.coordinator.monitor import RoundMonitor
@@ -40,8 +41,7 @@ class RoundTimer:
         """When the last commit was."""
         self.download_seconds: float | None = None
         """What the last results took, if they had the links to themselves."""
-        self.line_rate = inf
-        """Our bytes a second, once an exchange has been long enough to show them."""
+        self._line_rates = deque([inf], maxlen=ReducerRate.MEMORY)
         self._delivery: Delivery | None = None
         self._delivered_at = now()
         self._waits: dict[MemberState, tuple[float, float]] = {}
@@ -57,6 +57,11 @@ class RoundTimer:
     def period(self) -> float:
         """About the seconds of a round."""
         return self._seating.gathering + self._exchanging
+
+    @property
+    def line_rate(self) -> float:
+        """Our bytes a second, or `inf` if no recent exchange was long enough to show them."""
+        return next((rate for rate in reversed(self._line_rates) if rate < inf), inf)
 
     @property
     def loses_contributors(self) -> bool:
@@ -294,8 +299,7 @@ class RoundTimer:
                     given.sizes[plan.codec].contribution,
                 )
                 member.note_rates(Bandwidth(*(size / max(at - attempt.started_at, 1e-3) for size in moved)))
-        if given.reducer_rate and (self.line_rate < inf or seconds > attempt.slack / 2):
-            self.line_rate = given.reducer_rate
+        self._line_rates.append((seconds > attempt.slack / 2 and given.reducer_rate) or inf)
         served = {m.id: max(at, self.began) - attempt.started_at for m, at in arrivals.items()}
         if plan.lanes:
             self._volunteers.arranger.note_exchange(attempt, plan, seconds, held_alone)

@@ -1,6 +1,6 @@
 """Finding out what a link can do: its rate in each direction, and whether it can be made at all."""
 
-from collections.abc import Awaitable, Callable, Collection
+from collections.abc import Callable, Collection
 from contextlib import closing
 from functools import partial
 from itertools import count
@@ -34,50 +34,30 @@ async def measure(connections: Connections, peer: str, most_bytes: int, usual_ro
     link = await connections.open(Contact(id=peer), anyone=True)
     try:
         # If that has queued behind a round's chunks, taking it off would make the link look fast.
-        round_trip = min(await _time_down(link, 0), 2 * usual_round_trip + STEP_SECONDS / 4)
-        rate = partial(_rate, round_trip, min(most_bytes, MAX_PROBE_BYTES))
-        down = await rate(partial(_time_down, link))
-        if down <= FIRST_BYTES / STEP_PATIENCE:  # the link is closed, so this stands for both directions
-            return Bandwidth(down, down)
-        return Bandwidth(await rate(partial(_time_up, link, round_trip)), down)
+        round_trip = min(await _time(link, up=0, down=0), 2 * usual_round_trip + STEP_SECONDS / 4)
+        rate = partial(_rate, link, round_trip, min(most_bytes, MAX_PROBE_BYTES))
+        down = await rate(upward=False)
+        # A link that ran out of patience is closed, and the direction that failed stands for both.
+        return Bandwidth(down if down <= FIRST_BYTES / STEP_PATIENCE else await rate(upward=True), down)
     finally:
         link.reset()
 
 
-def _ask(link: Link, *, up: int = 0, down: int = 0) -> None:
+async def _time(link: Link, *, up: int, down: int) -> float:
+    began = now()
     link.send(Probe(down=down, up=up))
     link.send(bytes(down))
-
-
-async def _answer(link: Link, size: int = 0, patience: float = STEP_PATIENCE + 1) -> None:
-    if len(await link.receive_data(size, patience)) != size:
+    if len(await link.receive_data(up, STEP_PATIENCE + 1)) != up:
         raise PeerError(link.remote, "answered a probe with too few bytes", bad_input=True)
-
-
-async def _time_down(link: Link, size: int) -> float:
-    began = now()
-    _ask(link, down=size)
-    await _answer(link)
     return now() - began
 
 
-async def _time_up(link: Link, round_trip: float, size: int) -> float:
-    """The request may queue behind a download, so an empty one goes first and shows for how long."""
-    began = now()
-    _ask(link)
-    _ask(link, up=size)
-    await _answer(link, patience=PATIENCE)
-    began = max(began, now() - round_trip)
-    await _answer(link, size)
-    return now() - began
-
-
-async def _rate(round_trip: float, most_bytes: int, time: Callable[[int], Awaitable[float]]) -> float:
+async def _rate(link: Link, round_trip: float, most_bytes: int, *, upward: bool) -> float:
     size = FIRST_BYTES
     while True:
         began = now()
         try:
-            seconds = await time(size)
+            seconds = await _time(link, up=size * upward, down=size * (not upward))
         except PeerError:
             if now() - began < STEP_PATIENCE:
                 raise
