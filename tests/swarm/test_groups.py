@@ -133,6 +133,7 @@ def test_one_that_keeps_failing_its_group_may_not_reduce_and_is_told(lie):
         assert run.reducers
         assert not set(run.reducers) & set(chosen)
         assert not world.events("banned")
+        assert not world.warned("its link needs"), "a probe that queued behind a round costs no seat"
 
 
 @pytest.mark.parametrize(("pause", "keeps_lane"), [(3.0, True), (4.5, False)])

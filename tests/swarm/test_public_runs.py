@@ -615,11 +615,19 @@ def test_a_round_is_retried_if_its_quorum_needs_one_that_drips_only_because_anot
 
 
 def test_no_plan_waits_for_one_whose_probe_has_failed_since_the_call():
-    world = simulate_public(2924).world
-    assert any(
-        event.peer.endswith("odd") and "link needs" in event.cause for event in world.events("excluded")
-    )
-    assert max(commit.plan.seconds for commit in world.history()) < 3
+    with public_world(3, values=26_000) as world:
+        organiser, (failing, *_) = world.open_run(3, **link(10))
+        world.await_rounds(2)
+
+        def fail_probe(_):
+            state = state_of(world, failing)
+            state.probed = state.bandwidth = Bandwidth(800.0, 800.0)
+            organiser.member._coordinator._seating.review_soon()
+
+        world.after(organiser, "call", fail_probe)
+        world.await_rounds(2)
+        assert world.told(failing, "link needs")
+        assert max(commit.plan.seconds for commit in world.history()) < 3
 
 
 def test_a_probe_that_makes_a_volunteer_late_does_not_earn_it_another():

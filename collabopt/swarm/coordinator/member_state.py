@@ -222,6 +222,11 @@ class MemberState:
             self.times_direct += 1
             self.direct_rounds = int(backoff(self.times_direct, *DIRECT_ROUNDS))
 
+    def renew_wait(self, at: float) -> None:
+        """Its probe must queue again, and it waits no longer for that than the first time."""
+        if self.in_probe:
+            self.doubt(at)
+
     def awaits_probe(self, at: float) -> bool:
         """One that has begun is awaited to its end: the longer it takes, the slower the link."""
         return at < self.probe_awaited_until or (self.in_probe and not self.needed)

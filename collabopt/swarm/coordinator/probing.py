@@ -143,7 +143,7 @@ class Prober:
             with suppress(PeerError):
                 return await self._measure(member, turn)
             if left:
-                member.doubt(now())
+                member.renew_wait(now())
                 await asyncio.sleep(POLL_SECONDS)
         return False
 
@@ -151,6 +151,13 @@ class Prober:
         """Returns whether its upload had to share the line."""
         doubted, members = member.doubted.is_set(), len(self._table.members)
         probed, shared = await self._probe(member)
+        falls = (
+            busy and CONTENDED * r < old for r, old, busy in zip(probed, member.probed, shared, strict=True)
+        )
+        if doubted and any(falls):  # one step that queued behind a round would explain it
+            member.renew_wait(now())
+            again, shared = await self._probe(member)
+            probed = Bandwidth(*map(max, probed, again))
         if members > CROWD and not doubted and not member.left_out:
             probed = Bandwidth(*(0.0 if busy else rate for rate, busy in zip(probed, shared, strict=True)))
         # One poor measurement may have been the machine's fault, a lost packet's, or a busy line's.
@@ -160,8 +167,9 @@ class Prober:
         )
         fair_share = self._reducer_rate.estimate(0.0) / members
         at_best = [rate * (CONTENDED if 2 * rate >= fair_share else SELF_CONTENDED) for rate in probed]
-        if doubted:
-            earlier = Bandwidth(*map(min, earlier, at_best))
+        if doubted:  # one that has stayed in the rounds fills its own line with them
+            most = at_best if member.in_probe else [CONTENDED * rate for rate in probed]
+            earlier = Bandwidth(*map(min, earlier, most))
         doubts = [busy and not rate for rate, busy in zip(member.probed, shared, strict=True)]
         member.probed = Bandwidth(*map(max, probed, earlier))
         member.bandwidth = Bandwidth(

@@ -54,7 +54,7 @@ def _without_lead(claims: dict[MemberState, int]) -> dict[MemberState, int]:
     """Or one false claim would end each round early, with less of the others' work in it."""
     strangers = (member for member in claims if not member.trusted and weight_of(member) == 1)
     leaders = nlargest(2, strangers, key=claims.__getitem__)
-    return claims | {member: claims[leaders[-1]] for member in leaders}
+    return claims | {leaders[0]: claims[leaders[-1]]} if leaders else claims
 
 
 def _added_up(samples: int, peer: str, reports: Iterable[Mapping[str, Evidence]]) -> Observation:
