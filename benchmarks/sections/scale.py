@@ -30,7 +30,7 @@ from collabopt.peer import handle_of
 from collabopt.swarm.coordinator.arranging import EARNING_ROUNDS
 from collabopt.swarm.sync.donor import Donor
 
-LIMIT = 420
+LIMIT = 600
 RATE, GRADIENT_BYTES = 50, 4 * PARAMETERS
 REDUCERS = {"alone": "the organiser", "groups": "volunteers"}
 CARRIED = "the organiser, and volunteers carry"
@@ -100,7 +100,7 @@ def _span(run, rounds):
     return {"seconds": period, "sent": sent / GRADIENT_BYTES, "received": received / GRADIENT_BYTES}
 
 
-def _rounds(quick, reachable, behind_nat, organiser=Organiser):
+def _rounds(quick, reachable, behind_nat, organiser=Organiser, rounds=14):
     count = reachable + behind_nat
     options = {"organiser": organiser, "target_batch_size": 1, "min_peers": count}
     with _run(reachable, behind_nat, **options) as (run, volunteers):
@@ -116,7 +116,7 @@ def _rounds(quick, reachable, behind_nat, organiser=Organiser):
         run.await_commits(2)
         return {
             "alone": alone,
-            "groups": _span(run, 3 if quick else 14),
+            "groups": _span(run, 3 if quick else rounds),
             "joined": joined,
             "estimated": estimated,
         }
@@ -138,7 +138,7 @@ def _newcomers(quick):
 
 
 ROWS = {
-    "eight": partial(_rounds, reachable=8, behind_nat=0),
+    "eight": partial(_rounds, reachable=8, behind_nat=0, rounds=40),  # audits are drawn by chance
     "sixteen": partial(_rounds, reachable=8, behind_nat=8),
     "carried": partial(_rounds, reachable=8, behind_nat=0, organiser=AtHome),
     "newcomers": _newcomers,
