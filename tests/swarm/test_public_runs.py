@@ -27,7 +27,7 @@ from collabopt.swarm.rpc.probe import Bandwidth
 from collabopt.swarm.run_file import visiting
 from tests.sim.churn import Crowd, measure_churn
 from tests.sim.owned import framed
-from tests.sim.public import MBIT, PublicWorld
+from tests.sim.public import MBIT, PublicWorld, peer_id
 from tests.sim.public_storms import GOODPUT, SEEDS_A_SETTING, StormViolation, simulate_public
 from tests.sim.recipe import RUN_ID, Recipe
 from tests.swarm.test_watching import Watcher
@@ -155,6 +155,19 @@ def test_a_newcomers_probe_does_not_unseat_a_debtor_that_the_quorum_needs():
         world.run(20)
         assert not world.told(debtor, "sits out")
         assert world.longest_pause(since) < 8
+
+
+def test_a_slow_link_stands_in_for_one_that_the_quorum_lacks_during_a_long_probe():
+    with PublicWorld(recipe=Recipe(target=16, aggregator="clip", values=3000, min_peers=2)) as world:
+        _, (_, late) = world.open_run(2, **link(10))
+        slow = world.add_volunteer(up=4e3, down=10 * MBIT)
+        world.until(lambda: world.told(slow, "Mbit/s", "needs"))
+        world.instead_of(late, "probe", lambda *_: None, times=inf)
+        state_of(world, late).doubt(world.organiser.loop.time())
+        since = world.now
+        world.until(lambda: state_of(world, late).in_probe)
+        world.until(lambda: not state_of(world, late).doubted.is_set())
+        assert world.counted(slow, since) >= 3
 
 
 def test_the_benefit_of_the_doubt_takes_no_seat_from_a_link_that_is_as_fast():
@@ -427,6 +440,16 @@ def test_a_false_claim_does_not_end_rounds_early():
             return sum(c.plan.samples - c.samples[odd.name] for c in world.commits[-3:])
 
     assert honest_samples(3) >= honest_samples(1)
+
+
+def test_a_small_claim_does_not_erase_an_honest_one_beside_a_trusted_trainer():
+    with public_world(10) as world:
+        world.add_organiser()
+        world.add(peer_id("deputy"), trusted=True, batch=4, batch_seconds=0.1)
+        world.add_volunteer(batch=4, batch_seconds=0.1)
+        world.add_volunteer(batch=1, batch_seconds=0.7)
+        world.await_rounds(8)
+        assert max(commit.plan.samples for commit in world.commits[-4:]) < 1.25 * world.recipe.target
 
 
 def test_one_that_spoils_attempts_gets_no_round_to_itself_and_frames_nobody():

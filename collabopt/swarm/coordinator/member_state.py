@@ -224,7 +224,7 @@ class MemberState:
 
     def renew_wait(self, at: float) -> None:
         """Its probe must queue again, and it waits no longer for that than the first time."""
-        if self.in_probe:
+        if self.in_probe and not self.needed:
             self.doubt(at)
 
     def awaits_probe(self, at: float) -> bool:

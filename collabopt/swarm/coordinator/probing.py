@@ -168,7 +168,8 @@ class Prober:
         fair_share = self._reducer_rate.estimate(0.0) / members
         at_best = [rate * (CONTENDED if 2 * rate >= fair_share else SELF_CONTENDED) for rate in probed]
         if doubted:  # one that has stayed in the rounds fills its own line with them
-            most = at_best if member.in_probe else [CONTENDED * rate for rate in probed]
+            was_away = member.in_probe and not member.needed and not member.is_vouched_for
+            most = at_best if was_away else [CONTENDED * rate for rate in probed]
             earlier = Bandwidth(*map(min, earlier, most))
         doubts = [busy and not rate for rate, busy in zip(member.probed, shared, strict=True)]
         member.probed = Bandwidth(*map(max, probed, earlier))

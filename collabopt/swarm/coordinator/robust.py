@@ -53,8 +53,11 @@ def _capped(claims: Mapping[MemberState, int]) -> dict[MemberState, int]:
 def _without_lead(claims: dict[MemberState, int]) -> dict[MemberState, int]:
     """Or one false claim would end each round early, with less of the others' work in it."""
     strangers = (member for member in claims if not member.trusted and weight_of(member) == 1)
-    leaders = nlargest(2, strangers, key=claims.__getitem__)
-    return claims | {leaders[0]: claims[leaders[-1]]} if leaders else claims
+    if len(leaders := nlargest(2, strangers, key=claims.__getitem__)) < 2:
+        return claims
+    first, second = leaders
+    # Nor may a small claim pull down one that is like the trusted members'.
+    return claims | {first: min(claims[first], max(claims[second], median_low(claims.values())))}
 
 
 def _added_up(samples: int, peer: str, reports: Iterable[Mapping[str, Evidence]]) -> Observation:

@@ -32,6 +32,7 @@ from collabopt.swarm.coordinator.groups import ALIKE
 from collabopt.swarm.coordinator.journal import pooled
 from collabopt.swarm.coordinator.member_state import UNMEASURED, MemberState
 from collabopt.swarm.coordinator.members import MemberTable, can_vouch
+from collabopt.swarm.coordinator.penalties import DELAY_SHARE
 from collabopt.swarm.coordinator.robust import RobustPolicy, cap, weight_of
 from collabopt.swarm.coordinator.seating import Seating
 from collabopt.swarm.coordinator.tallies import send_tallies
@@ -68,6 +69,7 @@ class Rounds:
         """Committed. Its result may still be on its way through volunteers."""
         self._failures = 0
         self._not_before = 0.0
+        self._retry_paid_at = -inf
         self._backlog = Backlog()
         self._robust = RobustPolicy(table, now())
         self.timer = RoundTimer(table, seating, volunteers)
@@ -281,7 +283,7 @@ class Rounds:
             return
         if now() > attempt.started_at + 2 * (plan.seconds + plan.slack) + SILENCE:
             self._retry_if_overdue(attempt, plan)
-        elif not self._failures:  # or one that comes and goes could have every attempt given up
+        elif now() >= self._retry_paid_at:
             self._retry_if_quicker(attempt, plan)
 
     def _retry_if_quicker(self, attempt: Attempt, plan: Plan) -> None:
@@ -292,6 +294,8 @@ class Rounds:
         if left > 2 * seating.seconds_without + plan.slack and attempt.awaited():
             others = self._table.eligible(attempt.parent, now())
             if any(member.trains and member not in attempt.seats for member in others):
+                # Or one that comes and goes could have an attempt given up in every round.
+                self._retry_paid_at = now() + (now() - attempt.called_at) / DELAY_SHARE
                 self.abort("peers on quicker links have come, and a new attempt will end sooner")
 
     def _retry_if_overdue(self, attempt: Attempt, plan: Plan) -> None:

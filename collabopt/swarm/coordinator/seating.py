@@ -156,7 +156,8 @@ class Seating:
             given = alone._replace(reducer_rate=alone.reducer_rate * self.gain)
         causes = self._review_reach(settled, reducers, given) if self._connections.env.gate else {}
         waiting = self._waiting(working, given)
-        unseated = {*causes, *waiting}
+        away = (m for m in probed if m.doubted.is_set() and not m.needed and not m.is_vouched_for)
+        unseated = {*causes, *waiting, *away}
         # Each is judged in the same company with and without a seat, or it would get and lose one by turns.
         near = {member for member in working if table.is_near(member, head)}
         for group, judged in (settled, near), (working, set(working) - near):
