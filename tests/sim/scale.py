@@ -158,7 +158,7 @@ LARGE_RUNS = {"thousand": _thousand(), "heavy": _heavy()}
 
 
 @contextmanager
-def large_run(scale):
+def large_run(scale, **options):
     """The target is low, so a round is called once most have a batch."""
     limits = {"spare_bytes": 2 * scale.gradient_bytes}
     sizes = {
@@ -170,7 +170,7 @@ def large_run(scale):
     buffers = {name: getattr(network, name) // scale.shrunk for name in ("WINDOW", "SYSTEM_BUFFER")}
     with (
         patch.multiple(network, **buffers),
-        grouped_run(scale, limits=limits, same_start=True, target=16 * BATCH) as run,
+        grouped_run(scale, limits=limits, **{"same_start": True, "target": 16 * BATCH} | options) as run,
     ):
         run.world.internet.segment_seconds = 0.1 if scale.shrunk == 1 else 0.03
         run.world.internet.write_bytes = WRITE_BYTES // scale.shrunk

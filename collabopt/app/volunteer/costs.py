@@ -19,7 +19,7 @@ from collabopt.protocol.spec import Layout
 from collabopt.swarm.allreduce.chunks import size_of
 from collabopt.swarm.coordinator import groups
 from collabopt.swarm.coordinator.goodput import BUDGET_SECONDS, Size
-from collabopt.swarm.coordinator.loading import LOADERS
+from collabopt.swarm.coordinator.loading import CARRIERS_GAIN, LOADERS
 from collabopt.swarm.coordinator.member_state import PROBE_SECONDS
 from collabopt.swarm.rpc.probe import Bandwidth
 
@@ -72,7 +72,8 @@ def estimate(layouts: Sequence[Layout], state_bytes: int, line: Line, crowd: Cro
             (received, sent), seconds = groups.trusted_bytes(load, shape.groups), shape.seconds
         if seconds <= BUDGET_SECONDS:
             break
-    first = min(count, LOADERS) if crowd.carriers else count
+    named = crowd.carriers >= min(MAX_CARRIERS, CARRIERS_GAIN * min(own.up, theirs.down) / theirs.up)
+    first = min(count, LOADERS) if named else count
     later = (count - first) * state_bytes / (min(crowd.carriers, MAX_CARRIERS) * theirs.up or 1.0)
     probing = min(count * PROBE_SECONDS / 8, PROBE_SECONDS)
     return Estimate(

@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from math import inf
 from random import Random
+from statistics import median_low
 
 from collabopt.protocol.contact import Contact
-from collabopt.protocol.messages import Resync, Sync
+from collabopt.protocol.messages import MAX_CARRIERS, Resync, Sync
 from collabopt.protocol.records import Head, best_history
 from collabopt.protocol.spec import RunSpec
 from collabopt.swarm.coordinator.member_state import MemberState
@@ -18,6 +19,8 @@ from collabopt.swarm.sync.pull import carrier_seconds
 DONORS = 4
 LOADERS, MOST_LOADERS = 4, 12
 """So many volunteers load at once. A whole crowd would finish together, long after the log had ended."""
+CARRIERS_GAIN = 1.5
+"""Carriers are named once their uplinks add up to so many times what a member gets from the donor."""
 
 
 class Loading:
@@ -38,6 +41,8 @@ class Loading:
         holders = [member for member in table.holders(head) if member.trusted] if head else []
         named = table.carriers(head, now()) if head else []
         carriers = [member for member in named if member.head == head or member.receiving is not None]
+        if len(named) < MAX_CARRIERS and not self._outdo_the_donor(carriers):
+            carriers = []
         free = self._free_turns(spec, carriers, period)
         for member in sorted(untold, key=lambda member: member.open_contact is None):
             if self._needs_turn(member, head):
@@ -53,8 +58,17 @@ class Loading:
             contacts = tuple(
                 other.open_contact for other in others if other.open_contact and other is not member
             )
+            member.has_carriers = bool(contacts)
             donors = self._pick_donors(holders, member, in_order=bool(contacts))
             member.link.send(Sync(head=head, donors=donors, overrules=overruled, carriers=contacts))
+
+    def _outdo_the_donor(self, carriers: Sequence[MemberState]) -> bool:
+        """A few on thin uplinks would be slower than it is, and late in their own rounds."""
+        # The first probes share the line with the first downloads.
+        links = (m.probed if self._table.last_commit else m.bandwidth for m in self._table.members.values())
+        rates = [link.down for link in links if link.down]
+        donor = median_low(rates) if len(rates) > 1 else 0.0  # or one stranger's answer would set it
+        return sum(member.probed.up or donor for member in carriers) >= CARRIERS_GAIN * donor
 
     def _is_untold(self, member: MemberState, head: Head | None) -> bool:
         if member.progress is None or (member.told_head == head and not member.suspended):

@@ -46,6 +46,8 @@ class MemberState:
     told_head: Head | str | None = "nothing"
     has_fetched: bool = False
     """It has been sent to a donor."""
+    has_carriers: bool = False
+    """It was last told to fetch from them."""
     told_tally: Tally | None = None
     loss: float | None = None
     worked_at: float = -inf

@@ -74,6 +74,14 @@ class MemberTable:
         able = (m for m in self.members.values() if m.open_contact and self.is_near(m, head))
         return list(islice((m for m in able if not self.sits_out(m, at)), MAX_CARRIERS))
 
+    def guests(self, at: float) -> int:
+        """How many are fetching from the carriers. Each has a flow from every one of them."""
+        members = self.members.values()
+        return sum(
+            m.has_carriers and m.head != self.last_commit and m.receiving is None and self.is_fed(m, at)
+            for m in members
+        )
+
     def best_head(self) -> Head | None:
         return best_history(m.head for m in self.members.values() if m.trusted and m.head is not None)
 

@@ -220,7 +220,8 @@ class Prober:
         finally:
             tasks.cancel()
         busy = not began_free or uses != self._calls + self._probes
-        return probed, (busy, busy or donating or self._is_donating())
+        carrying = bool(member.doubted.is_set() and member.open_contact and self._table.guests(now()))
+        return probed, (busy or carrying, busy or donating or self._is_donating())
 
     def _is_donating(self) -> bool:
         return any(

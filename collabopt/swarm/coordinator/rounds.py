@@ -30,6 +30,7 @@ from collabopt.swarm.coordinator import planner
 from collabopt.swarm.coordinator.attempt import Attempt, Backlog
 from collabopt.swarm.coordinator.groups import ALIKE
 from collabopt.swarm.coordinator.journal import pooled
+from collabopt.swarm.coordinator.loading import LOADERS
 from collabopt.swarm.coordinator.member_state import UNMEASURED, MemberState
 from collabopt.swarm.coordinator.members import MemberTable, can_vouch
 from collabopt.swarm.coordinator.penalties import DELAY_SHARE
@@ -399,6 +400,8 @@ class Rounds:
                     attempt.parent, parties, attempt.layout, given, reducers, now()
                 )
             self._seating.gain = arrangement.gain if arrangement else 1.0
+            if arrangement is None:
+                parties |= self._shared_with_guests(attempt.parent, parties)
             try:
                 plan, attempt.slowest_link = planner.plan(
                     attempt.parent,
@@ -457,6 +460,14 @@ class Rounds:
             )
             for m, speed in zip(members, speeds, strict=True)
         }
+
+    def _shared_with_guests(
+        self, head: Head, parties: dict[MemberState, planner.Party]
+    ) -> dict[MemberState, planner.Party]:
+        """A carrier must not be cut off for the work that it has been given."""
+        flows = 1 + min(self._table.guests(now()), LOADERS)
+        carriers = {m: parties[m] for m in self._table.carriers(head, now()) if m in parties}
+        return {m: p._replace(link=p.link._replace(up=p.link.up / flows)) for m, p in carriers.items()}
 
     def _send_plan(self, attempt: Attempt, plan: Plan) -> None:
         attempt.phase = transition(ROUND, attempt.phase, RoundPhase.EXCHANGING)
