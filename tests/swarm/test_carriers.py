@@ -158,3 +158,17 @@ def test_carriers_on_thin_uplinks_count_in_every_round_while_newcomers_load(chun
 
 def test_the_first_round_does_not_wait_for_a_lone_carrier_to_serve_all_the_rest():
     assert simulate_public(FIRST_CARRIED_SEED + 60).goodput >= 0.8
+
+
+def test_a_volunteer_on_a_far_thinner_uplink_than_the_others_carries_nothing():
+    rates = {"organiser": (15 * MBIT / 32,) * 2, "link": (20 * MBIT / 32, 100 * MBIT / 32)}
+    scale = Scale(4, 4, 16, batch_seconds=10.0, shrunk=32, **rates)
+    with large_run(scale, duty="carry", same_start=False, target=12) as run:
+        world, thin = run.world, run.volunteers[0]
+        world.internet.segment_seconds, thin.host.up = 0.2, 7 * MBIT / 32
+        world.goes_on(*run.volunteers, rounds=4, within=600)
+        since, newcomers = world.now, [run.add(False) for _ in range(6)]
+        world.until(lambda: all(world.counted(node, since) for node in newcomers), within=600)
+        asked = {frame.receiver for frame in world.sent("carry", since=since)}
+        assert len(asked) > 1 and thin.name not in asked
+        assert not world.told(thin, "sits out")

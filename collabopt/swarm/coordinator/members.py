@@ -4,14 +4,15 @@ import asyncio
 import logging
 from collections import Counter
 from collections.abc import Iterable
-from itertools import islice
 from math import inf
+from statistics import median_low
 from typing import NamedTuple
 
 from collabopt.protocol.messages import MAX_CARRIERS, Audit, Duty, Excluded
 from collabopt.protocol.news import Happening
 from collabopt.protocol.records import Head, Plan, best_history
 from collabopt.protocol.rows import Event
+from collabopt.swarm.coordinator.groups import ALIKE
 from collabopt.swarm.coordinator.journal import Journal
 from collabopt.swarm.coordinator.member_state import FREE_ROUNDS, MemberState, account_of
 from collabopt.swarm.coordinator.penalties import MAX_RECORDS, PenaltyTracker
@@ -70,9 +71,11 @@ class MemberTable:
         return known or any(ban.peer == link.remote or f'"{account}"' in ban.evidence for ban in bans)
 
     def carriers(self, head: Head, at: float) -> list[MemberState]:
-        """The most senior, so that all newcomers ask the same ones."""
-        able = (m for m in self.members.values() if m.open_contact and self.is_near(m, head))
-        return list(islice((m for m in able if not self.sits_out(m, at)), MAX_CARRIERS))
+        """The most senior, so that all newcomers ask the same. A slow one would get as much to send."""
+        near = (m for m in self.members.values() if m.open_contact and self.is_near(m, head))
+        able = [m for m in near if not self.sits_out(m, at)]
+        least = median_low([m.probed.up for m in able if m.probed.up] or [0.0]) / ALIKE
+        return [m for m in able if not 0 < m.probed.up < least][:MAX_CARRIERS]
 
     def guests(self, at: float) -> int:
         """How many are fetching from the carriers. Each has a flow from every one of them."""
