@@ -10,6 +10,8 @@ from collabopt.protocol.messages import Fetch, Want
 from collabopt.swarm.rpc.link import PeerError
 from collabopt.swarm.run_file import visiting
 from collabopt.swarm.sync.carrier import STREAMS_A_GUEST
+from collabopt.swarm.sync.catch_up import STATE_BYTES_A_VALUE
+from collabopt.swarm.sync.pull import carrier_seconds
 from tests.sim.public import MBIT
 from tests.sim.public_storms import FIRST_CARRIED_SEED, simulate_public
 from tests.sim.recipe import RUN_ID
@@ -18,6 +20,9 @@ from tests.sim.scale import Scale, grouped_run, large_run
 STATE_CHUNKS = 9
 CARRIED = {"duty": "carry", "limits": {"snapshot_chunk": 16 << 10}, "target": 64}
 SMALL = Scale(4, 4, 4, organiser=(8 * MBIT,) * 2, link=(8 * MBIT,) * 2)
+THIN = Scale(4, 4, 8, batch_seconds=2.0, shrunk=32)._replace(
+    organiser=(10 * MBIT / 32, 50 * MBIT / 32), link=(5 * MBIT / 32, 50 * MBIT / 32)
+)
 
 
 def newcomers_cost(run, count):
@@ -138,11 +143,7 @@ def test_a_crowd_loads_a_large_state_while_the_carriers_keep_their_lanes():
     ("chunks", "organiser_mbit", "carried"), [(8, 10, True), (24, 10, True), (8, 40, False)]
 )
 def test_carriers_on_thin_uplinks_count_in_every_round_while_newcomers_load(chunks, organiser_mbit, carried):
-    rates = {
-        "organiser": (organiser_mbit * MBIT / 32, 50 * MBIT / 32),
-        "link": (5 * MBIT / 32, 50 * MBIT / 32),
-    }
-    scale = Scale(4, 4, chunks, batch_seconds=2.0, shrunk=32, **rates)
+    scale = THIN._replace(chunks=chunks, organiser=(organiser_mbit * MBIT / 32, 50 * MBIT / 32))
     with large_run(scale, duty="carry", same_start=False, target=12) as run:
         world = run.world
         world.internet.segment_seconds = 0.2
@@ -154,6 +155,36 @@ def test_carriers_on_thin_uplinks_count_in_every_round_while_newcomers_load(chun
         for commit, node in product(world.history(since), run.volunteers):
             seat = commit.plan.seat_of(node.name)
             assert seat and seat.samples and not seat.missed
+
+
+def test_a_guest_that_never_arrives_coarsens_no_codec_and_lengthens_the_plans_only_for_a_time():
+    with large_run(THIN, duty="carry", same_start=False, target=12, codec="auto") as run:
+        world = run.world
+        world.internet.segment_seconds = 0.2
+        world.goes_on(*run.volunteers, rounds=4, within=600)
+        usual = run.plan
+        world.instead_of(run.add(False), "want", lambda *_: None, times=float("inf"))
+        world.until(lambda: run.plan.seconds > 1.5 * usual.seconds)
+        assert run.plan.codec == usual.codec
+        assert [seat.codec for seat in run.plan.seats] == [seat.codec for seat in usual.seats]
+
+        world.run(carrier_seconds(STATE_BYTES_A_VALUE * THIN.gradient_bytes / 4))
+        world.await_rounds(1)
+        since = world.now
+        world.await_rounds(10)
+        plans = [commit.plan for commit in world.history(since) if not commit.plan.lanes]
+        assert max(plan.seconds for plan in plans) < 1.2 * usual.seconds
+
+
+def test_a_pair_of_carriers_of_which_one_is_thin_leaves_newcomers_to_the_donor():
+    scale = THIN._replace(reachable=2, link=(20 * MBIT / 32, 50 * MBIT / 32), batch_seconds=10.0)
+    with large_run(scale, duty="carry", same_start=False, target=12) as run:
+        world = run.world
+        world.internet.segment_seconds, run.volunteers[0].host.up = 0.2, 5 * MBIT / 32
+        world.goes_on(*run.volunteers, rounds=4, within=600)
+        since = world.now
+        world.goes_on(run.add(False), rounds=1, within=600)
+        assert not world.sent("carry", since=since)
 
 
 def test_the_first_round_does_not_wait_for_a_lone_carrier_to_serve_all_the_rest():

@@ -53,6 +53,8 @@ class Attempt:
     started_at: float = inf
     slowest_link: float = 0.0
     """The seconds that the plan allows for it."""
+    guest_seconds: float = 0.0
+    """What the plan allows on top, for the guests that share the carriers' uplinks."""
     done: dict[MemberState, Done] = field(default_factory=dict)
     done_at: dict[MemberState, float] = field(default_factory=dict)
     fetching: set[MemberState] = field(default_factory=set)
@@ -100,6 +102,11 @@ class Attempt:
         """For each member, how many others began with the same gradient."""
         counts = Counter(ready.fingerprint for ready in self.ready.values())
         return {member: counts[r.fingerprint] - 1 for member, r in self.ready.items() if r.fingerprint}
+
+    def upload_due(self, member: MemberState, plan: Plan) -> float:
+        """The time for guests excuses only those who carry for them."""
+        carries = self.started_at < member.carries_until
+        return self.started_at + plan.seconds - (0.0 if carries else self.guest_seconds)
 
     def awaited(self) -> list[MemberState]:
         """An untrusted member's word decides nothing, so a commit does not wait for it."""

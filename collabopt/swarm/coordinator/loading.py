@@ -20,7 +20,7 @@ DONORS = 4
 LOADERS, MOST_LOADERS = 4, 12
 """So many volunteers load at once. A whole crowd would finish together, long after the log had ended."""
 CARRIERS_GAIN = 1.5
-"""Carriers are named once their uplinks add up to so many times what a member gets from the donor."""
+"""Carriers are named once they are so many times as quick as the donor. The thinnest sets their pace."""
 
 
 class Loading:
@@ -43,7 +43,8 @@ class Loading:
         carriers = [member for member in named if member.head == head or member.receiving is not None]
         if len(named) < MAX_CARRIERS and not self._outdo_the_donor(carriers):
             carriers = []
-        free = self._free_turns(spec, carriers, period)
+        state = STATE_BYTES_A_VALUE * spec.values if spec else 0
+        free = self._free_turns(state, carriers, period)
         for member in sorted(untold, key=lambda member: member.open_contact is None):
             if self._needs_turn(member, head):
                 if free <= 0:
@@ -54,11 +55,11 @@ class Loading:
             member.has_fetched |= own != head
             overruled = own if own and head and best_history([head, own]) != head else None
             # A trusted member's word decides, so it waits for no stranger.
-            others = () if member.trusted or own == head else carriers
-            contacts = tuple(
-                other.open_contact for other in others if other.open_contact and other is not member
-            )
-            member.has_carriers = bool(contacts)
+            others = [] if member.trusted or own == head else [m for m in carriers if m is not member]
+            for other in others:
+                member.guest_until = member.guest_until or now() + carrier_seconds(state)
+                other.carries_until = max(other.carries_until, member.guest_until)
+            contacts = tuple(other.open_contact for other in others if other.open_contact)
             donors = self._pick_donors(holders, member, in_order=bool(contacts))
             member.link.send(Sync(head=head, donors=donors, overrules=overruled, carriers=contacts))
 
@@ -68,7 +69,8 @@ class Loading:
         links = (m.probed if self._table.last_commit else m.bandwidth for m in self._table.members.values())
         rates = [link.down for link in links if link.down]
         donor = median_low(rates) if len(rates) > 1 else 0.0  # or one stranger's answer would set it
-        return sum(member.probed.up or donor for member in carriers) >= CARRIERS_GAIN * donor
+        thinnest = min((member.probed.up or donor for member in carriers), default=0.0)
+        return len(carriers) * thinnest >= CARRIERS_GAIN * donor
 
     def _is_untold(self, member: MemberState, head: Head | None) -> bool:
         if member.progress is None or (member.told_head == head and not member.suspended):
@@ -86,9 +88,8 @@ class Loading:
             and not self._table.is_near(member, head)
         )
 
-    def _free_turns(self, spec: RunSpec | None, carriers: Sequence[MemberState], period: float) -> int:
+    def _free_turns(self, state: int, carriers: Sequence[MemberState], period: float) -> int:
         """One that takes too long goes on loading, and keeps nobody waiting."""
-        state = STATE_BYTES_A_VALUE * spec.values if spec else 0
         # Every loader has a flow from every carrier, and those take their share from the carriers' lanes.
         rates = (member.probed.up or self._seating.reducer_rate.estimate(0.0) for member in carriers)
         affordable = min(period * sum(rates) / max(3 * state, 1) or inf, MOST_LOADERS) if carriers else 0

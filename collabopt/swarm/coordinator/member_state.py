@@ -46,8 +46,10 @@ class MemberState:
     told_head: Head | str | None = "nothing"
     has_fetched: bool = False
     """It has been sent to a donor."""
-    has_carriers: bool = False
-    """It was last told to fetch from them."""
+    guest_until: float | None = None
+    """By then it should have what it was sent to the carriers for. Only a whole contribution renews that."""
+    carries_until: float = -inf
+    """The same, for the last guest that was sent to it."""
     told_tally: Tally | None = None
     loss: float | None = None
     worked_at: float = -inf

@@ -38,6 +38,7 @@ class _Departed(NamedTuple):
     idle_rounds: int
     excess: float | None
     holds_paid_at: float
+    guest_until: float | None
     direct_rounds: int
     times_direct: int
     doubted: asyncio.Event
@@ -79,11 +80,8 @@ class MemberTable:
 
     def guests(self, at: float) -> int:
         """How many are fetching from the carriers. Each has a flow from every one of them."""
-        members = self.members.values()
-        return sum(
-            m.has_carriers and m.head != self.last_commit and m.receiving is None and self.is_fed(m, at)
-            for m in members
-        )
+        sent = (m for m in self.members.values() if at < (m.guest_until or -inf) and not m.stands("idle"))
+        return sum(m.head != self.last_commit and m.receiving is None and self.is_fed(m, at) for m in sent)
 
     def best_head(self) -> Head | None:
         return best_history(m.head for m in self.members.values() if m.trusted and m.head is not None)

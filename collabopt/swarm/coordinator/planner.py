@@ -38,6 +38,8 @@ class Party(NamedTuple):
     """The results that the plan allows time for if it only listens, so that it can contribute next."""
     sample_weight: float = 1.0
     key: bytes = b""
+    guests: int = 0
+    """The flows that share its uplink. They get it more time, and leave its codec alone."""
 
     @property
     def contributes(self) -> bool:
@@ -55,9 +57,10 @@ def plan(
     download_seconds: float | None = None,
     arrangement: Arrangement | None = None,
     **fields: Any,
-) -> tuple[Plan, float]:
-    """Also gives the seconds that the slowest link needs. `given` has the rate of a single reducer.
+) -> tuple[Plan, float, float]:
+    """Also gives the seconds that the slowest link needs, and those that guests add to the plan.
 
+    `given` has the rate of a single reducer.
     With an `arrangement`, the first party that may reduce is the one trusted reducer.
     `download_seconds` is what the results took in the last round, if its uploads came first.
     """
@@ -93,14 +96,18 @@ def plan(
         if share or party.listens
     )
     ways = [
-        (up, down if party.contributes else down * party.downloads)
+        (up, up * (1 + party.guests), down if party.contributes else down * party.downloads)
         for party, (up, down) in zip(remote, fitted.ways, strict=True)
     ]
     # No result leaves before the slowest upload has come, so the slowest of each direction add up.
-    slowest = given.both_ways(*map(max, zip((0.0, 0.0), *ways, strict=True)))
-    seconds = min(max(slowest, fitted.reducer_seconds) * (1 + upload_first), MAX_SECONDS)
+    upload, shared_upload, download = map(max, zip((0.0, 0.0, 0.0), *ways, strict=True))
+    slowest = given.both_ways(upload, download)
+    unshared, seconds = (
+        min(max(link, fitted.reducer_seconds) * (1 + upload_first), MAX_SECONDS)
+        for link in (slowest, given.both_ways(shared_upload, download))
+    )
     spare = (download_seconds or fitted.reducer_seconds) - max((down for _, down in fitted.ways), default=0.0)
-    return Plan(
+    planned = Plan(
         parent=parent,
         seats=seats,
         codec=fitted.result_codec,
@@ -110,7 +117,8 @@ def plan(
         upload_first=upload_first,
         stagger=min(max(STAGGER_SHARE * spare, 0.0), seconds + PATIENCE, MAX_SECONDS) * upload_first,
         **fields,
-    ), slowest
+    )
+    return planned, slowest, seconds - unshared
 
 
 def reducer_rate(plan: Plan, given: Conditions, served: Mapping[str, float], elapsed: float) -> float:

@@ -220,7 +220,7 @@ class Prober:
         finally:
             tasks.cancel()
         busy = not began_free or uses != self._calls + self._probes
-        carrying = bool(member.doubted.is_set() and member.open_contact and self._table.guests(now()))
+        carrying = member.doubted.is_set() and now() < member.carries_until and self._table.guests(now()) > 0
         return probed, (busy or carrying, busy or donating or self._is_donating())
 
     def _is_donating(self) -> bool:

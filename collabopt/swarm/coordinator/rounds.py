@@ -400,10 +400,13 @@ class Rounds:
                     attempt.parent, parties, attempt.layout, given, reducers, now()
                 )
             self._seating.gain = arrangement.gain if arrangement else 1.0
-            if arrangement is None:
-                parties |= self._shared_with_guests(attempt.parent, parties)
+            if arrangement is None:  # a carrier must not be cut off for the work that it has been given
+                guests = min(table.guests(now()), LOADERS)
+                parties |= {
+                    m: p._replace(guests=guests) for m, p in parties.items() if now() < m.carries_until
+                }
             try:
-                plan, attempt.slowest_link = planner.plan(
+                plan, attempt.slowest_link, attempt.guest_seconds = planner.plan(
                     attempt.parent,
                     list(parties.values()),
                     given,
@@ -460,14 +463,6 @@ class Rounds:
             )
             for m, speed in zip(members, speeds, strict=True)
         }
-
-    def _shared_with_guests(
-        self, head: Head, parties: dict[MemberState, planner.Party]
-    ) -> dict[MemberState, planner.Party]:
-        """A carrier must not be cut off for the work that it has been given."""
-        flows = 1 + min(self._table.guests(now()), LOADERS)
-        carriers = {m: parties[m] for m in self._table.carriers(head, now()) if m in parties}
-        return {m: p._replace(link=p.link._replace(up=p.link.up / flows)) for m, p in carriers.items()}
 
     def _send_plan(self, attempt: Attempt, plan: Plan) -> None:
         attempt.phase = transition(ROUND, attempt.phase, RoundPhase.EXCHANGING)

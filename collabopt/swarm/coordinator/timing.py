@@ -160,7 +160,7 @@ class RoundTimer:
         last_up, held_alone = _furthest(_held(attempt))
         # A carrier's upload shares its link with its lane, which the plan allows for.
         if (laggard := attempt.seated(last_up)) and not (plan.carried and attempt.seats[laggard].reduces):
-            self._note_wait(laggard, held_alone, now() - attempt.started_at - plan.seconds)
+            self._note_wait(laggard, held_alone, now() - attempt.upload_due(laggard, plan))
         waits, self._waits = self._waits, {}
         return waits
 
@@ -182,8 +182,9 @@ class RoundTimer:
             if table.is_near(member, plan.parent)
         ]
         fed = counted.union(member.id for member in followers)
-        table.result_seconds = plan.seconds / max(len(fed), 1)
-        cost = min(table.result_seconds, plan.seconds - attempt.slowest_link)
+        seconds = plan.seconds - attempt.guest_seconds
+        table.result_seconds = seconds / max(len(fed), 1)
+        cost = min(table.result_seconds, seconds - attempt.slowest_link)
         for member in followers:
             member.idle_rounds = 0 if member.id in counted else member.idle_rounds + 1
             if member.idle_rounds > FREE_ROUNDS:
@@ -287,7 +288,7 @@ class RoundTimer:
         # Under a plan in groups, a laggard could have another cut off to hide behind.
         whole = plan is attempt.plan or (plan.lanes and (seat := plan.seat_of(last_up)) and not seat.missed)
         if (laggard := self._table.members.get(last_up)) is not None and whole:
-            late = min(held_alone, self.began - attempt.started_at - plan.seconds)
+            late = min(held_alone, self.began - attempt.upload_due(laggard, plan))
             self._table.charge(laggard, late, now())
             if late > max(plan.seconds, SLACK_SECONDS) / 2:
                 laggard.doubted.set()
@@ -309,7 +310,7 @@ class RoundTimer:
             self._seating.reducer_rate.record(
                 rate,
                 slow_link=attempt.slowest_link > 0.6 * seconds,
-                held_up=held_alone > seconds / 2 or plan is not attempt.plan,
+                held_up=held_alone > seconds / 2 or plan is not attempt.plan or attempt.guest_seconds > 0,
             )
         download = max((delivery.half_at or now()) - self.began, 0.0) + plan.stagger / 2
         self.download_seconds = download if plan.upload_first else None

@@ -153,7 +153,8 @@ class Volunteers:
         for member, seat in attempt.seats.items():
             if plan.lanes and not seat.group and member.times_direct > FREE_TIMES_DIRECT:
                 self._table.charge(member, a_direct_seat, at)
-            member.good_rounds += member in whole
+            if member in whole:
+                member.good_rounds, member.guest_until = member.good_rounds + 1, None
             if not member.direct_rounds and member.good_rounds % FORGIVING_ROUNDS == FORGIVING_ROUNDS - 1:
                 member.times_direct = max(member.times_direct - 1, 0)
             member.direct_rounds = max(member.direct_rounds - 1, 0)
