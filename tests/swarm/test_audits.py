@@ -116,15 +116,6 @@ def test_no_flipped_lane_of_a_small_model_is_ever_used(recipe):
             assert world.sent("reroute", since=first.at)[0].at < world.history(first.at)[0].at
 
 
-@pytest.mark.parametrize("lie", ["forges", "one_block"])
-def test_a_lie_in_one_input_or_one_piece_is_proven_too(lie):
-    with Liars() as liars, grouped_run(SMALL_MODEL, limits={"worthwhile": 9.0}) as run:
-        world = run.world
-        chosen, last = two_lie(run, liars, lie), run.organiser.head.epoch + 20
-        world.until(lambda: len(world.events("banned")) == 2 or run.organiser.head.epoch > last, 300)
-        assert {event.peer for event in world.events("banned")} == {node.name for node in chosen}
-
-
 def test_where_every_chunk_is_audited_a_lost_line_is_one_strike_as_anywhere():
     with grouped_run(SMALL_MODEL, limits={"worthwhile": 9.0}) as run:
         world = run.world
@@ -163,7 +154,8 @@ def test_a_member_that_hangs_up_cannot_make_a_volunteer_seem_to_evade():
 
 @pytest.mark.parametrize("lie", PROVEN)
 def test_a_proven_liar_is_banned_with_the_evidence_and_nobody_else_is(lie):
-    with Liars() as liars, grouped_run(LIGHT) as run:
+    """A lane has several pieces here. With a single one, a liar in a hundred would outlast twenty rounds."""
+    with Liars() as liars, grouped_run(SMALL_MODEL, limits={"worthwhile": 9.0}) as run:
         world = run.world
         chosen = two_lie(run, liars, lie)
         last = run.organiser.head.epoch + 20
@@ -179,7 +171,8 @@ def test_a_proven_liar_is_banned_with_the_evidence_and_nobody_else_is(lie):
 
 
 def test_one_that_has_evaded_an_audit_is_audited_again_for_certain():
-    with Liars() as liars, grouped_run(LIGHT) as run:
+    """So few are reachable that it is given a lane again."""
+    with Liars() as liars, grouped_run(LIGHT._replace(reachable=3)) as run:
         world = run.world
         run.until_grouped()
         liar = run.reducers[0]
@@ -193,6 +186,8 @@ def test_one_that_has_evaded_an_audit_is_audited_again_for_certain():
 def test_a_lie_that_no_audit_sees_is_no_larger_than_a_contribution(monkeypatch):
     monkeypatch.setattr(CHANCE, lambda *_: 0.0)
     with Liars() as liars, grouped_run(LIGHT) as run:
+        begin = run.world.referee.begin_batch
+        monkeypatch.setattr(run.world.referee, "begin_batch", lambda node, _: begin(node, 1.0))
         run.until_grouped()
         for node in run.volunteers:
             liars.lies[node.name], node.odd = "hugely", True
@@ -201,9 +196,7 @@ def test_a_lie_that_no_audit_sees_is_no_larger_than_a_contribution(monkeypatch):
         [entry] = run.organiser.member._sync.history.after(run.plan.parent)
         run.organiser.engine.method.exchanges[0].decode(entry, mean := torch.empty(8 * BLOCK_ALIGNMENT))
         honest = torch.cat([p.grad.flatten() for p in run.volunteers[0].model.parameters()])
-        slope = honest / honest[-1]
-        ratios = mean.view(8, -1).norm(dim=1) / slope.view(8, -1).norm(dim=1)
-        assert 1.05 < ratios[1:].max() <= 1.5
+        torch.testing.assert_close(mean[BLOCK_ALIGNMENT:], -1.5 * honest[BLOCK_ALIGNMENT:], rtol=1e-3, atol=0)
 
 
 def test_a_ban_outlasts_the_coordinator():

@@ -58,7 +58,9 @@ def test_the_organiser_has_work_long_before_the_uploads_have_ended():
         assert before <= 2 * run.plan.lanes * run.plan.contributors, "of six chunks to each lane"
 
 
-def test_groups_that_gain_nothing_are_tried_twice():
+def test_groups_that_gain_nothing_are_tried_twice(monkeypatch):
+    """Audits of everything bring each gradient to the organiser after all."""
+    monkeypatch.setattr("collabopt.swarm.allreduce.checks.audit_chance", lambda *_: 1.0)
     slow = LIGHT._replace(reachable=3, link=(1.5 * MBIT,) * 2)
     with grouped_run(slow, same_start=True) as run:
         run.world.await_rounds(14)
