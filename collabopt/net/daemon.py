@@ -153,6 +153,10 @@ def _joined(addresses: Iterable[Address]) -> str:
     return ",".join(map(str, addresses))
 
 
+class ListenError(NetworkError):
+    """The daemon could bind none of its addresses."""
+
+
 class Daemon:
     """One life of the daemon."""
 
@@ -202,7 +206,7 @@ class Daemon:
         if ready:
             return
         if "listen" in self._last_words:
-            raise NetworkError(f"The peer cannot listen: {self._last_words.strip()}\nCheck host_maddrs.")
+            raise ListenError(f"The peer cannot listen: {self._last_words.strip()}\nCheck host_maddrs.")
         raise _cannot_run(f"it exited at once ({self._last_words.strip() or 'with no message'})")
 
     def _read_output(self) -> None:

@@ -14,7 +14,7 @@ from collabopt.net import reachability
 from collabopt.net.addresses import Address, contact_at, contacts_of, widest_first
 from collabopt.net.bandwidth import CappedTransport
 from collabopt.net.control import Calls, Control, socket_folder
-from collabopt.net.daemon import RELAY_PROTOCOL, Daemon, Identity, daemon_flags
+from collabopt.net.daemon import RELAY_PROTOCOL, Daemon, Identity, ListenError, daemon_flags
 from collabopt.net.dht import Dht, DhtDirectory
 from collabopt.net.hivemind_adapter import DhtNode
 from collabopt.net.interfaces import Transport
@@ -29,6 +29,7 @@ _FLUSH_LIMIT = 0.15
 # The daemon gives no sign when bytes that it has taken are on the wire.
 _SEND_TIME = 0.03
 _LONGEST_RESTART_PAUSE = 30.0
+_LISTEN_TRIES = 3
 _ROUTER_TIME = 5.0
 _RETRY_PAUSE = 0.5
 _FIRST_NOTICE = 3.0
@@ -152,8 +153,15 @@ class Host:
         return addresses
 
     async def _start_daemon(self) -> None:
-        flags = daemon_flags(self._config, self._listen)
-        self._daemon = await Daemon.start(self._control.path, self._identity.key, flags)
+        for tries_left in reversed(range(_LISTEN_TRIES)):
+            flags = daemon_flags(self._config, self._listen)
+            try:
+                self._daemon = await Daemon.start(self._control.path, self._identity.key, flags)
+                break
+            except ListenError:  # another program may have taken a port since we found it free
+                if not tries_left:
+                    raise
+                self._listen = [await claim_port(address) for address in self._config.listen_addresses]
         await self._calls.attach()
         if not self._config.use_relay:
             # The daemon relays for anyone, whatever its flags say.

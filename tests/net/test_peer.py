@@ -3,6 +3,7 @@
 import os
 import pickle
 import signal
+import socket
 import stat
 import sys
 import threading
@@ -15,6 +16,7 @@ import pytest
 
 from collabopt import ConfigError, NetworkError, Peer
 from collabopt.net import hivemind_adapter
+from collabopt.net.daemon import Daemon
 from collabopt.peer import handle_of
 from tests.net.contract.networks import (
     LOOPBACK,
@@ -241,6 +243,22 @@ def test_a_port_that_is_taken_is_named(start):
     taken = start().addresses[0]
     with pytest.raises(NetworkError, match=f"Port {taken.split('/')[4]} is already in use"):
         Peer(host_maddrs=taken).start()
+
+
+def test_a_free_port_that_another_program_takes_first_is_replaced(start, monkeypatch):
+    begin = Daemon.start
+    with socket.socket() as rival:
+
+        async def take_the_port(control_path, key, flags):
+            monkeypatch.setattr(Daemon, "start", begin)
+            rival.bind(("127.0.0.1", int(flags["hostAddrs"].split("/")[4])))
+            rival.listen()
+            return await begin(control_path, key, flags)
+
+        monkeypatch.setattr(Daemon, "start", take_the_port)
+        peer = start()
+        assert int(peer.addresses[0].split("/")[4]) != rival.getsockname()[1] > 0
+        assert_they_meet(peer, start(peer.addresses))
 
 
 def test_a_daemon_that_cannot_run_gives_the_remedy(tmp_path, monkeypatch):
