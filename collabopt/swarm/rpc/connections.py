@@ -151,8 +151,9 @@ class Connections:
         """The request may queue behind data, or a lost packet, for as long as the peer counts as alive."""
 
         def is_alive() -> bool:
-            stalls = self._peers.get(contact.id)
-            return stalls is not None and stalls.quiet < stalls.allowed(quick=False)
+            if (stalls := self._peers.get(contact.id)) is None:
+                return False
+            return stalls.quiet < stalls.allowed(quick=False) or now() < stalls.excused_until
 
         async def keep_time() -> None:
             give_up_at = now() + PATIENCE / 2
@@ -209,9 +210,10 @@ class Connections:
 
     def excuse(self, peer_ids: Iterable[str], seconds: float) -> None:
         """Bytes of a stream that was reset are still on their way, unseen, and heartbeats are behind them."""
-        for peer_id in filter(self._is_heard, peer_ids):
-            stalls = self._peers[peer_id]
-            stalls.excused_until = max(stalls.excused_until, now() + min(seconds, PATIENCE))
+        for stalls in filter(None, map(self._peers.get, peer_ids)):
+            # On a line that a crowd has filled, a live peer's bytes come seconds apart.
+            if stalls.quiet < stalls.suspicious(QUICK_SILENCE):
+                stalls.excused_until = max(stalls.excused_until, now() + min(seconds, PATIENCE))
 
     def ping(self, peer_id: str) -> None:
         """Drop the connection to a peer if it is silent. After a partition it would stall for much longer."""
