@@ -425,6 +425,10 @@ class Part(Record):
     """The chunks are a group's results, from the volunteer that reduces this lane."""
 
 
+STANDBY = Part(plan=bytes(16), phase=0)
+"""From a member to its coordinator: this stream is for the parts of plans to come."""
+
+
 class Resume(Record):
     """Opens a lane at the trusted reducer. Each side names the first chunk that it wants."""
 

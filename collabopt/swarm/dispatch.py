@@ -7,6 +7,7 @@ from weakref import WeakKeyDictionary
 from collabopt.protocol.contact import Contact
 from collabopt.protocol.leases import WantLease
 from collabopt.protocol.messages import (
+    STANDBY,
     Answer,
     Ask,
     Bridge,
@@ -75,6 +76,8 @@ class StreamDispatcher:
                 return  # we cannot know yet who may come in
             case Probe() if link.trusted:
                 await answer_probes(link, first)
+            case Part() if first == STANDBY and not (coordinator and coordinator.contact_of(link.remote)):
+                return  # only a member may keep a stream open for as long as it likes
             case Part() if self.duty != "none":
                 await self._mesh.serve(link, first)
             case Carry() | Fetch() if self.duty != "none" and self.carrier and not env.trusted:

@@ -11,6 +11,7 @@ from statistics import fmean
 
 from collabopt._util.tasks import Tasks, first_leaf
 from collabopt._util.text import one_line
+from collabopt.protocol.contact import Contact
 from collabopt.protocol.messages import (
     Abort,
     Bye,
@@ -32,7 +33,7 @@ from collabopt.protocol.messages import (
     Sync,
     Tally,
 )
-from collabopt.protocol.records import MAX_REDUCERS
+from collabopt.protocol.records import MAX_REDUCERS, SMALL_RUN
 from collabopt.protocol.spec import RunSpec
 from collabopt.swarm.allreduce.carried import CarriedAllReduce
 from collabopt.swarm.allreduce.exchange import AllReduce
@@ -149,6 +150,8 @@ class Session:
         self.ranked: Ranked | None = None
         self._attempt: _Attempt | None = None
         self._cap = _CapNotice(owned=self._env.gate is not None)
+        self._connects_early = False
+        """A handshake would queue behind a crowd's uploads, and every result would wait for our chunks."""
         self._told_of_duplicates = False
         self._commits_seen = 0
         self._reported: Progress | None = None
@@ -160,12 +163,12 @@ class Session:
         sync = self._sync
         try:
             self.report()
-            self._check_reach(welcome)
+            self._on_roster(welcome)
             while True:
                 match await self._link.receive(*_ORDERS):
                     case Roster() as roster:
                         on_roster(roster)
-                        self._check_reach(roster)
+                        self._on_roster(roster)
                     case Sync() as target if sync:
                         sync.aim_at(target)
                     case Resync(donors=donors) if sync:
@@ -211,7 +214,9 @@ class Session:
     def _exchange_of(self, number: int) -> Exchange | None:
         return self._attempt.exchange if self._attempt and self._attempt.number == number else None
 
-    def _check_reach(self, roster: Roster) -> None:
+    def _on_roster(self, roster: Roster) -> None:
+        crowd = not roster.whole or len(roster.members) > SMALL_RUN
+        self._connects_early = crowd and roster.duty != "reduce" and not self._env.trusted
         if not self._env.trusted:
             others = (c for c in roster.members if c.addresses and c.id != self._link.remote)
             self._reach.watch(list(others)[:MAX_REDUCERS])
@@ -256,6 +261,8 @@ class Session:
     def _on_call(self, call: Call, sync: LogSync) -> None:
         self._drop_attempt()
         attempt = self._attempt = _Attempt(call.attempt, now(), RoundPhase.CALLING)
+        if self._connects_early:
+            attempt.task = self._tasks.spawn(self._mesh.connect(Contact(id=self._link.remote)))
         if call.parent != sync.head.id or sync.standing == "idle":
             self._link.send(Ready(attempt=call.attempt, samples=0, hyperparameters=()))
         elif (wait := sync.replica.call(call.grace)) > 0:
@@ -315,6 +322,8 @@ class Session:
             if not start.keep_log:
                 sync.trim_log()
         attempt.enter(RoundPhase.EXCHANGING)
+        if attempt.task is not None:
+            attempt.task.cancel()
         self._mesh.begin(plan.parent.epoch)
         common = plan, layout, seat, self._mesh, contribution
         if plan.carried:

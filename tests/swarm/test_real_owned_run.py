@@ -15,7 +15,10 @@ from collabopt.admission import Charter, Invite, OwnerKey, RevocationList, Token
 from collabopt.admission.gate import default_path
 from collabopt.app import owned
 from collabopt.optim.base import OptimizerHandle
+from collabopt.protocol.messages import STANDBY
+from collabopt.swarm.allreduce.mesh import Mesh
 from collabopt.swarm.rpc.link import WireLink
+from collabopt.swarm.session import Session
 from tests.support.reference import assert_close, assert_identical, feed, make_model, plain_training
 from tests.support.swarms import eventually, in_background, together
 
@@ -71,6 +74,31 @@ def keep_training(member, stop):
     with suppress(collabopt.NetworkError):
         for seed in itertools.takewhile(lambda _: not stop.wait(0.01), itertools.count()):
             feed(member.model, member, seed, 8)
+
+
+def test_rounds_go_over_the_stream_that_a_member_of_a_crowd_opens_at_the_call(new_run, monkeypatch):
+    monkeypatch.setattr("collabopt.swarm.session.SMALL_RUN", 1)
+    openings, serve = [], Mesh.serve
+    monkeypatch.setattr(Mesh, "serve", lambda *args: (openings.append(args[2]), serve(*args))[1])
+    run = new_run("open")
+    owner = run.join(run.owner(), make_model(), min_peers=2)
+    guest = run.join(run.guest())
+    start = Session._on_start
+
+    def start_once_connected(session, order):
+        """The grace is over at once here, and on a busy machine the plan could overtake the handshake."""
+        if session._connects_early and not openings:
+            session._tasks.call_later(0.01, start_once_connected, session, order)
+        else:
+            start(session, order)
+
+    monkeypatch.setattr(Session, "_on_start", start_once_connected)
+    batches = lockstep([owner, guest], 3)
+    assert openings == [STANDBY]
+    reference = make_model()
+    assert_close(
+        guest.model, plain_training(reference, torch.optim.AdamW(reference.parameters(), lr=0.01), batches)
+    )
 
 
 def test_tokens_admit_and_are_refused_and_reach_no_log_or_wire(new_run, caplog, monkeypatch):

@@ -29,13 +29,13 @@ class Watcher:
         self.loop = Loop(world.timeline, name, 0, lambda: 0.0)
         owned = isinstance(world, OwnedWorld)
         gate, dawn = (Gate(world.charter.run, token, anchors=anchors), world._dawn) if owned else (None, 0.0)
-        env = Environment(self.host, world.directory, Random(0), lambda: dawn + world.now, gate=gate)
-        self.loop.create_task(self._watch(env))
+        self.env = Environment(self.host, world.directory, Random(0), lambda: dawn + world.now, gate=gate)
+        self.loop.create_task(self._watch())
         world._everyone.append(self)
 
-    async def _watch(self, env):
+    async def _watch(self):
         try:
-            await watch(self.board, env)
+            await watch(self.board, self.env)
         except AdmissionError as error:
             self.error = error
 

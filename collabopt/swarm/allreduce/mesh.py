@@ -6,14 +6,16 @@ those that it was using, so no byte of it can be mistaken for part of another, o
 
 from collections import deque
 from collections.abc import Collection
+from contextlib import suppress
 from typing import NamedTuple, Protocol
 
 from collabopt._util.tasks import Signal
-from collabopt.protocol.messages import Part
+from collabopt.protocol.contact import Contact
+from collabopt.protocol.messages import STANDBY, Part
 from collabopt.protocol.records import Plan, Seat
 from collabopt.swarm.environment import now
 from collabopt.swarm.rpc.connections import Connections
-from collabopt.swarm.rpc.link import Link
+from collabopt.swarm.rpc.link import Link, PeerError
 from collabopt.swarm.timeouts import PATIENCE
 
 OPENING_BYTES, OPENING_SECONDS = 512 << 10, 1.0
@@ -151,6 +153,15 @@ class Mesh:
         link.idle, self._used_at[link] = False, self._epoch
         return link, window
 
+    async def connect(self, reducer: Contact) -> None:
+        """Open an outlet ahead of the plan, if there is none. Cancel this before a part begins."""
+        if (route := _Route(reducer.id, None, False)) not in self._outlets:
+            with suppress(PeerError):  # the part will try again, and report it
+                link = await self._connections.open(reducer)
+                self._outlets[route], self._routes[link] = (link, SendWindow(link)), route
+                link.send(STANDBY)
+                link.idle, self._used_at[link] = True, self._epoch
+
     def is_linked_to(self, peer: str) -> bool:
         return _Route(peer, None, False) in self._inlets
 
@@ -178,14 +189,15 @@ class Mesh:
         self._inlets.setdefault(route, []).append(link)
         self._routes[link], self._used_at[link] = route, self._epoch
         try:
+            if part == STANDBY:
+                link.idle = True
+                part = await _next_part(link)
             while (server := await self._server_of(part)) is not None:
                 if link in self._routes:
                     self._used_at[link] = self._epoch
                 await server.serve(link)
                 del server  # or an idle link would keep its round's memory
-                part = await link.receive(Part, limit=256)
-                link.idle = False
-                link.ping()  # queues are empty between parts, so this times the bare link
+                part = await _next_part(link)
         finally:
             self.abandon(link, 0.0)
 
@@ -236,3 +248,10 @@ class Mesh:
             del self._outlets[route]
         sent, received = self._closed_traffic
         self._closed_traffic = sent + link.bytes_sent, received + link.bytes_received
+
+
+async def _next_part(link: Link) -> Part:
+    part = await link.receive(Part, limit=256)
+    link.idle = False
+    link.ping()  # queues are empty between parts, so this times the bare link
+    return part

@@ -309,7 +309,7 @@ class Rounds:
 
     def _silent_in_a_crowd(self, attempt: Attempt) -> list[MemberState]:
         """Among hundreds, one has always just lost its line, and each round would wait out the slack."""
-        if len(attempt.members) <= SMALL_RUN or self._table.duty == "none":
+        if len(attempt.members) <= SMALL_RUN or self._failures:  # an aborted upload hides heartbeats
             return []
         if attempt.plan is None:
             awaited = attempt.awaited()

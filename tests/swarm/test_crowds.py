@@ -1,0 +1,83 @@
+"""Over 32 volunteers whose uploads fill the organiser's line, and those who come and go. Times are virtual."""
+
+from contextlib import closing, contextmanager, suppress
+
+import pytest
+
+from collabopt.protocol.messages import STANDBY
+from collabopt.swarm.rpc.link import PeerError
+from collabopt.swarm.run_file import visiting
+from tests.sim.public import MBIT
+from tests.sim.recipe import RUN_ID
+from tests.swarm.test_public_runs import public_world
+from tests.swarm.test_watching import Watcher
+
+VOLUNTEERS = 36
+
+
+def is_settled(commit):
+    """The plans have caught up with the slower line, and seat everybody."""
+    return commit.plan.seconds > 10 and len(commit.samples) == VOLUNTEERS
+
+
+@contextmanager
+def crowd(**options):
+    """Whatever a volunteer sends in an exchange queues for two seconds behind the others' uploads."""
+    with public_world(VOLUNTEERS, values=20_000, chunk=4000, most_peers=40, **options) as world:
+        organiser, volunteers = world.open_run(VOLUNTEERS, batch_seconds=1.0)
+        world.until(lambda: len(world.history()[-1].samples) == VOLUNTEERS)
+        organiser.host.up = organiser.host.down = MBIT / 2
+        world.internet.segment_seconds = 2 / VOLUNTEERS
+        world.until(lambda: is_settled(world.history()[-1]), within=900)
+        yield world, volunteers
+
+
+def exchange_seconds(world):
+    return world.history()[-1].at - world.sent("start")[-1].at
+
+
+@pytest.mark.parametrize("duty", ["none", "carry"])
+def test_a_newcomers_first_upload_begins_with_everybody_elses(duty):
+    with crowd(duty=duty) as (world, _):
+        newcomer = world.add_volunteer(batch_seconds=1.0)
+        world.until(lambda: newcomer.name in world.history()[-1].samples, within=300)
+        since = world.sent("start", to=newcomer)[-1].at
+        began = {frame.sender: frame.at for frame in world.sent("magnitude", since=since)}
+        assert began.pop(newcomer.name) < max(began.values()) + 0.1
+
+
+def test_one_that_loses_power_in_its_upload_is_passed_over_before_it_counts_as_gone():
+    with crowd() as (world, (doomed, *_)):
+        usual, since = exchange_seconds(world), world.now
+        world.after(doomed, "data", world.unplug)
+        world.await_rounds(1)
+        assert world.sent("abort", to=doomed, since=since) and exchange_seconds(world) < 1.1 * usual
+        assert len(world.history()[-1].samples) == VOLUNTEERS - 1
+
+
+def test_an_aborted_exchange_takes_no_live_member_for_silent():
+    with crowd(aggregator="mean") as (world, (doomed, *others)):
+        since = world.now
+        world.after(doomed, "data", lambda node: world.timeline.call_later(6, world.kill, node))
+        world.await_rounds(1)
+        assert world.sent("abort", since=since) and not world.sent("join", since=since)
+        assert set(world.history()[-1].samples) == {node.name for node in others}
+
+
+def test_only_a_member_may_keep_a_stream_on_standby():
+    with public_world(2) as world:
+        organiser, (member, _) = world.open_run(2)
+        stranger, refused = Watcher(world), []
+
+        async def stand_by(env):
+            async with visiting(RUN_ID, env) as connections:
+                with suppress(PeerError), closing(await connections.open(organiser.host.contact)) as stream:
+                    stream.send(STANDBY)
+                    stream.idle = True
+                    await stream.next_frame(max_data=None)
+                refused.append(connections.me)
+
+        stranger.loop.create_task(stand_by(stranger.env))
+        member.loop.create_task(stand_by(world.environments[member.name]))
+        world.run(90)
+        assert refused == [stranger.name]
