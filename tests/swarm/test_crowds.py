@@ -1,4 +1,4 @@
-"""Over 32 volunteers whose uploads fill the organiser's line, and those who come and go. Times are virtual."""
+"""Over 32 volunteers, who fill the organiser's line and come and go. Times are virtual."""
 
 from contextlib import closing, contextmanager, suppress
 
