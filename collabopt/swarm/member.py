@@ -253,9 +253,7 @@ class Member:
         journal.note_succession(self.roster, {self._connections.me, *(c.id for c in survivors)}, lost, now())
         if not self._roster:
             journal.note("joined", self._connections.me, self._env.profile.name, "", now())
-        coordinator = Coordinator(
-            self._connections, spec, survivors, journal, self._election.remember, self._fail
-        )
+        coordinator = Coordinator(self._connections, spec, survivors, journal, self._on_lost, self._fail)
         self._coordinator, tasks = coordinator, Tasks(self._fail)
         log.info("This peer coordinates run %r", self._run_id)
         near, far = LocalLink.pair(self._connections.me)
@@ -324,6 +322,11 @@ class Member:
         if isinstance(bye, Refusal):
             raise self._refused(bye, link.remote)
         return bye.successor if bye.successor and bye.successor.id != self._connections.me else None
+
+    def _on_lost(self, member: Contact) -> None:
+        self._election.remember(member)
+        if all(listed.id != member.id for listed in self._roster):  # so no roster will show that it has gone
+            self._mesh.forget([member.id])
 
     def _donor_named(self, peer: str) -> Contact | None:
         return next((c for c in self._roster if c.id == peer and peer not in self._untrusted), None)

@@ -1,10 +1,13 @@
 """Over 32 volunteers, who fill the organiser's line and come and go. Times are virtual."""
 
+import asyncio
 from contextlib import closing, contextmanager, suppress
 
 import pytest
 
-from collabopt.protocol.messages import STANDBY
+from collabopt.protocol.contact import Contact
+from collabopt.protocol.messages import STANDBY, Join, Roster
+from collabopt.swarm.allreduce.mesh import Mesh
 from collabopt.swarm.rpc.link import PeerError
 from collabopt.swarm.run_file import visiting
 from tests.sim.public import MBIT
@@ -81,3 +84,52 @@ def test_only_a_member_may_keep_a_stream_on_standby():
         member.loop.create_task(stand_by(world.environments[member.name]))
         world.run(90)
         assert refused == [stranger.name]
+
+
+def test_a_stream_on_standby_ends_with_a_membership_that_no_roster_showed(monkeypatch):
+    monkeypatch.setattr("collabopt.swarm.coordinator.core.SMALL_SWARM", 0)
+    with public_world(2) as world:
+        organiser, _ = world.open_run(2)
+        monkeypatch.setattr("collabopt.swarm.coordinator.core.ROSTER_SECONDS", 10.0)
+        passer, times = Watcher(world), {}
+
+        async def pass_by():
+            async with visiting(RUN_ID, passer.env) as connections:
+                control = await connections.open(organiser.host.contact)
+                me = Contact(id=connections.me)
+                control.send(Join(contact=me, incarnation=0, spec=None, min_peers=1, progress=None))
+                await control.receive(Roster)
+                stream = await connections.open(organiser.host.contact)
+                stream.send(STANDBY)
+                stream.idle = True
+                await asyncio.sleep(1)
+                control.close()
+                times["left"] = world.now
+                with suppress(PeerError):
+                    await stream.next_frame(max_data=None)
+                times["ended"] = world.now
+
+        passer.loop.create_task(pass_by())
+        world.until(lambda: "ended" in times, within=90)
+        assert 0 < times["ended"] - times["left"] < 1
+
+
+def test_a_heartbeat_that_waited_on_standby_is_not_timed_as_an_echo(monkeypatch):
+    """A round trip of zero would shrink the link's window for good."""
+    links, outlet = set(), Mesh.outlet
+
+    async def note_outlet(*args, **options):
+        link, window = await outlet(*args, **options)
+        links.add(link)
+        return link, window
+
+    monkeypatch.setattr(Mesh, "outlet", note_outlet)
+    monkeypatch.setattr("collabopt.swarm.session.SMALL_RUN", 1)
+    with public_world(12) as world:
+        world.add_organiser()
+        for delay in [0.35] + [0.05] * 11:
+            world.add_volunteer(batch_seconds=3.0, delay=delay)
+            world.await_rounds(1)
+        world.await_rounds(4)
+        timed = [link.round_trip for link in links if link.echoed]
+        assert len(timed) == 12 and min(timed) >= 0.1

@@ -113,6 +113,8 @@ class Mesh:
         self._inlets: dict[_Route, list[Link]] = {}
         self._routes: dict[Link, _Route] = {}
         self._used_at: dict[Link, int] = {}
+        self._on_standby: set[Link] = set()
+        """Outlets that have had no part. A heartbeat may wait in one, and would pass for an echo."""
         self._epoch = 0
         self._offered: dict[Part, PartServer] = {}
         self._ended: deque[bytes] = deque(maxlen=32)
@@ -148,8 +150,9 @@ class Mesh:
             self._outlets[route], self._routes[link] = (link, SendWindow(link)), route
         link, window = self._outlets[route]
         link.send(part)
-        if link.idle:
+        if link.idle and link not in self._on_standby:
             link.expect_echo()
+        self._on_standby.discard(link)
         link.idle, self._used_at[link] = False, self._epoch
         return link, window
 
@@ -160,6 +163,7 @@ class Mesh:
                 link = await self._connections.open(reducer)
                 self._outlets[route], self._routes[link] = (link, SendWindow(link)), route
                 link.send(STANDBY)
+                self._on_standby.add(link)
                 link.idle, self._used_at[link] = True, self._epoch
 
     def is_linked_to(self, peer: str) -> bool:
@@ -240,6 +244,7 @@ class Mesh:
         if (route := self._routes.pop(link, None)) is None:
             return
         del self._used_at[link]
+        self._on_standby.discard(link)
         if link in (inlets := self._inlets.get(route, [])):
             inlets.remove(link)
             if not inlets:

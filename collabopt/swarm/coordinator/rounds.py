@@ -309,7 +309,9 @@ class Rounds:
 
     def _silent_in_a_crowd(self, attempt: Attempt) -> list[MemberState]:
         """Among hundreds, one has always just lost its line, and each round would wait out the slack."""
-        if len(attempt.members) <= SMALL_RUN or self._failures:  # an aborted upload hides heartbeats
+        if len(attempt.members) <= SMALL_RUN:
+            return []
+        if self._failures and attempt.called_at < attempt.backlog.until:  # aborted uploads hide heartbeats
             return []
         if attempt.plan is None:
             awaited = attempt.awaited()
