@@ -12,6 +12,7 @@ from contextlib import contextmanager
 
 import typer
 
+from collabopt._util.interrupts import unwind
 from collabopt._util.text import plain
 
 STARTING = "Starting. Ctrl-C stops it at any time."
@@ -43,7 +44,7 @@ def stoppable(status: int, *, firmly: bool = False) -> Iterator[Callable[[], boo
         if first is None:
             first = time.monotonic()
             if not _is_unwinding():
-                raise KeyboardInterrupt
+                unwind()
         if firmly and not hung_up and time.monotonic() - first > _ECHO_SECONDS:
             os._exit(INTERRUPTED)
 
@@ -73,7 +74,7 @@ def interrupted_when(condition: Callable[[], bool], seconds: float) -> Iterator[
 
     def interrupt(*_: object) -> None:
         if not ended.is_set() and not _is_unwinding():
-            raise KeyboardInterrupt
+            unwind()
 
     def watch() -> None:
         while not ended.wait(seconds):

@@ -4,6 +4,7 @@ import _thread
 import functools
 import itertools
 import logging
+import signal
 import threading
 
 import pytest
@@ -12,6 +13,8 @@ from torch import nn
 from torch.optim import lr_scheduler
 
 from collabopt import MismatchError, RunNotFoundError, StateError
+from collabopt.cli import console
+from collabopt.optim.base import OptimizerHandle
 from collabopt.optim.engine import replica
 from tests.support.reference import assert_close, assert_identical, feed, loss_of, make_model, plain_training
 from tests.support.swarms import Swarm, eventually, in_background, together
@@ -297,6 +300,20 @@ def test_an_update_that_is_interrupted_is_made_good_from_the_others(swarm):
         peers[1]._engine.replica.snapshot()
     feed(peers[1].model, peers[1], 2, 8)
     assert len(digests(peers)) == 1
+
+
+def test_a_command_that_is_stopped_in_an_update_ends_the_update_first(swarm, monkeypatch):
+    """Or it would have no state to keep or save."""
+    monkeypatch.setattr(console, "_STOP_SIGNALS", [signal.SIGUSR2])  # left ignored once it has come
+    peers = [swarm.join(make_model(), target_batch_size=8, min_peers=2) for _ in range(2)]
+    peers[1]._optimizer.register_step_pre_hook(lambda *_: signal.raise_signal(signal.SIGUSR2))
+    sound = in_background(feed, peers[0].model, peers[0], 0, 8)
+    with console.stoppable(0):
+        feed(peers[1].model, peers[1], 1, 8)
+        pytest.fail("The signal was lost.")
+    sound.result(60)
+    assert not OptimizerHandle(peers[1]).torn
+    assert peers[1].local_epoch == 1 and len(digests(peers)) == 1
 
 
 def test_a_peer_that_pauses_keeps_no_backlog_and_catches_up(swarm, monkeypatch):

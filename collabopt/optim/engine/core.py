@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Callable
 from math import prod
 
+from collabopt._util.interrupts import uninterrupted
 from collabopt.errors import ConfigError, StateError
 from collabopt.optim.batch import BatchSize
 from collabopt.optim.engine.method import Method, Waits
@@ -153,6 +154,7 @@ class Engine:
                 shared.wake_network()
                 yield lambda: has_work() or is_free() or shared.error is not None
 
+    @uninterrupted()
     def apply_due(self, *, everything: bool) -> bool:
         """Bring the weights forward. True if they moved."""
         try:
