@@ -6,8 +6,10 @@ import pytest
 
 from collabopt.admission import Charter
 from collabopt.protocol.messages import Compare, Page
+from collabopt.protocol.news import Profile
 from collabopt.protocol.rows import MAX_CREDITED, PAGE_ROWS, Credit, Person
 from collabopt.swarm.coordinator import status
+from collabopt.swarm.environment import Environment
 from collabopt.swarm.rpc.link import PeerError
 from collabopt.swarm.run_file import visiting
 from tests.sim.owned import OwnedWorld, framed
@@ -52,6 +54,25 @@ def test_the_record_outlives_every_peer_that_made_it(recipe):
         world.train(rounds=2)
         assert_shows_the_history(world, watcher := new_watcher(world), recipe.fragments or 1)
         assert (set(watcher.events("left")), set(watcher.events("lost"))) == ({"b"}, {"a", "c"})
+
+
+def named_environment(host, *rest):
+    return Environment(host, *rest, profile=Profile(name=host.id.title()))
+
+
+def test_a_successor_that_has_not_compared_records_yet_can_name_the_peer_it_lost(monkeypatch):
+    monkeypatch.setattr("collabopt.swarm.sharing.TICK", 600.0)
+    monkeypatch.setattr("tests.sim.node.Environment", named_environment)
+    with World() as world:
+        first = world.add("ann")
+        world.train(rounds=3)
+        world.add()
+        world.train(rounds=2)
+        world.kill(first)
+        world.train(rounds=1)
+        watcher = new_watcher(world)
+        assert [event["name"] for event in watcher["events"] if event["kind"] == "lost"] == ["Ann"]
+        assert [row["name"] for row in watcher["gone"]] == ["Ann"]
 
 
 def test_an_assistant_that_takes_over_gets_the_rounds_from_the_trainers():

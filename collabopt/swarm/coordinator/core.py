@@ -186,6 +186,9 @@ class Coordinator:
                 if early.join.spec and early.join.spec.id != spec.id:
                     self._remove(early, "its model or settings differ from the run's")
         self._send_roster([member])
+        if member.trusted and member.id != self._connections.me:  # it may succeed us before it has compared
+            for rows in in_pages(self._record.names_of(self._table.members)):
+                member.link.send(Noted(rows=rows))
         self._table.announce_debt(member, now())
         self._members_changed()
 

@@ -225,6 +225,10 @@ class RunRecord:
         if known is None or (known.name, known.device) != (profile.name, profile.device):
             self.take_notes([Person(id=peer, name=profile.name, device=profile.device)])
 
+    def names_of(self, peers: Iterable[str]) -> list[Person]:
+        with self._lock:
+            return [self._people[peer] for peer in peers if peer in self._people]
+
     def take_notes(self, rows: Iterable[Row], *, rename: bool = True) -> None:
         """Add the notes among these."""
         with self._lock:
