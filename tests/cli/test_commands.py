@@ -1,5 +1,6 @@
 """`collabopt create`, `join`, `invite` and `export`, as processes on loopback."""
 
+import json
 import os
 import pty
 import re
@@ -164,6 +165,30 @@ def test_a_volunteer_that_returns_fetches_only_the_rounds_since_and_keeps_within
 
     checkpoint_file.write(checkpoint_file.read(kept) | {"format": 99}, kept)
     terminals.run("ann", "join", invite).says("(?s)had kept is of no use.*Loaded the state")
+
+
+STOPPED_IN_AN_UPDATE = """
+import signal
+from collabopt.cli import main
+from collabopt.optim.engine.core import Engine
+
+def stop_and_apply(*args, apply=Engine._apply, **options):
+    signal.raise_signal(signal.SIGINT)
+    apply(*args, **options)
+
+Engine._apply = stop_and_apply
+main()
+"""
+
+
+def test_a_volunteer_that_is_stopped_in_an_update_keeps_and_reports_that_round(create, tmp_path):
+    invite = create(ENDLESS, "--json").prints()["invite"]
+    command = [sys.executable, "-c", STOPPED_IN_AN_UPDATE, "join", invite, "--json"]
+    folders = dict.fromkeys(["COLLABOPT_STATE_DIR", "XDG_STATE_HOME"], str(tmp_path / "ann"))
+    environment = os.environ | folders | {"PYTHONPATH": str(CHECKOUT)}
+    summary = json.loads(subprocess.check_output(command, env=environment, timeout=120))
+    [kept] = tmp_path.glob("ann/runs/*/*/last-state.safetensors")
+    assert summary["epoch"] == checkpoint_file.read(kept)["epoch"] == 1 and summary["samples"] >= 32
 
 
 def test_tokens_admit_until_revoked_and_a_trusted_peer_carries_the_run(terminals, create, tmp_path):

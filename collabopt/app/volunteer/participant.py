@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from collabopt._util.interrupts import uninterrupted
 from collabopt._util.phases import phase
 from collabopt._util.torch_private import load_compiler
 from collabopt.admission.state_folder import PeerFolder
@@ -17,7 +18,7 @@ from collabopt.app.runs import Job
 from collabopt.app.storage.last_state import LastState
 from collabopt.app.volunteer.alarms import Alarms
 from collabopt.app.volunteer.devices import choose_devices, describe_devices
-from collabopt.app.volunteer.display import Display
+from collabopt.app.volunteer.display import Display, Standing
 from collabopt.app.volunteer.evaluation import Evaluator
 from collabopt.app.volunteer.feeds import LeasedFeed
 from collabopt.app.volunteer.memory import Need, describe_memory, explained
@@ -192,14 +193,15 @@ class Participant:
                 if opt.local_epoch != standing.epoch:
                     if self._feed is not None:
                         self._feed.settle()
-                    standing.note_epoch(opt.local_epoch, opt.last_round, self._peer_id)
-                    standing.tokens = self._job.run.tokens_at(self.handle.head)
+                    self._note_epoch(standing)
                     on_epoch()
                     display.epoch_ended()
                 if saver is not None and alarms is not None:
                     saver.save_if_due()
                     alarms.check()
         finally:
+            if opt.local_epoch != standing.epoch:  # stopped between an update and the end of its step
+                self._note_epoch(standing)
             standing.note_rank()
             standing.waiting_for = standing.ranked = lambda: None
         while saver is not None and not saver.is_saved:
@@ -208,6 +210,11 @@ class Participant:
             time.sleep(0 if saver.is_saved else FOLLOW_SECONDS)
         for _ in range(2 if self._evaluator else 0):  # An earlier epoch may be under way.
             self._finish_evaluation()
+
+    @uninterrupted()
+    def _note_epoch(self, standing: Standing) -> None:
+        standing.note_epoch(self.opt.local_epoch, self.opt.last_round, self._peer_id)
+        standing.tokens = self._job.run.tokens_at(self.handle.head)
 
     def _finish_evaluation(self) -> None:
         assert self._evaluator is not None
