@@ -129,13 +129,17 @@ def test_a_slow_link_is_named_and_the_phases_add_up():
         )
 
 
-def test_a_peer_that_answers_the_call_late_is_named():
-    with World(recipe=Recipe(target=8)) as world:
+@pytest.mark.parametrize("seed", range(4))
+def test_a_peer_that_answers_the_call_late_is_named(seed):
+    """Its answers cost a fifth of each round, and a tenth is the least that is named."""
+    with World(seed, Recipe(target=8)) as world:
         world.start(2)
-        far = world.add(delay=0.2)
+        far = world.add(delay=0.4)
         watcher = Watcher(world)
-        world.run(60)
-        assert (far.name, "calling") in {(each["peer"], each["phase"]) for each in watcher["held_up_by"][:2]}
+        world.run(50)
+        for _ in range(3):
+            world.run(10)
+            assert (far.name, "calling") in {(h["peer"], h["phase"]) for h in watcher["held_up_by"][:2]}
 
 
 def test_an_assistant_is_no_trainer_and_missing_peers_are_shown():
