@@ -200,7 +200,8 @@ class Participant:
                     saver.save_if_due()
                     alarms.check()
         finally:
-            if opt.local_epoch != standing.epoch:  # stopped between an update and the end of its step
+            # It may have been stopped just after an update. One that failed has left the report before it.
+            if opt.local_epoch != standing.epoch and not self.handle.torn:
                 self._note_epoch(standing)
             standing.note_rank()
             standing.waiting_for = standing.ranked = lambda: None
