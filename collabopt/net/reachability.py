@@ -7,6 +7,7 @@ a byte for each port.
 
 import asyncio
 import ipaddress
+import logging
 import struct
 from collections.abc import Mapping, Sequence, Set
 from contextlib import closing
@@ -18,6 +19,8 @@ from collabopt.net.sockets import PROBE_TIMEOUT, is_own_ip, probe, resolve
 from collabopt.net.stream import SocketStream
 from collabopt.net.transport import Libp2pTransport
 from collabopt.protocol.contact import Contact
+
+log = logging.getLogger(__name__)
 
 PROTOCOL = "/collabopt/dial-back/1"
 
@@ -68,7 +71,8 @@ async def ask_for_dial_back(
                 (size,) = await stream.read(1)
                 ip = ipaddress.ip_address((await stream.read(size)).decode().partition("%")[0])
                 results = await stream.read(len(ports))
-    except (ConnectionError, TimeoutError, ValueError):
+    except (ConnectionError, TimeoutError, ValueError) as error:
+        log.info("Peer %s did not dial back: %r", witness.id, error)
         return None
     return Sighting(str(ip), dict(zip(ports, map(bool, results), strict=True)))
 
