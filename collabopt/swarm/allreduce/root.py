@@ -322,6 +322,7 @@ class Root:
         for seat in source.members.lacking(lane.position):
             if seat.contact.id != self._mesh.me and (even_trusted or not seat.trusted):
                 source.members.cut(PeerError(seat.contact.id, "kept the others waiting"), late=True)
+                source.held = 0.0  # or the others would answer for the wait for this one
 
     # What it has found
 
