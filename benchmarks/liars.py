@@ -1,5 +1,6 @@
 """Volunteers that reduce dishonestly. Each runs the real relay, and signs what it has altered."""
 
+import asyncio
 from collections import Counter
 from contextlib import ExitStack
 from unittest.mock import patch
@@ -14,9 +15,9 @@ from collabopt.swarm.allreduce.carried import CarriedAllReduce, LaneFeed
 from collabopt.swarm.allreduce.chunks import as_bytes, as_tensor, codec_for
 from collabopt.swarm.allreduce.relay import Relay
 
-PROVEN = ("everywhere", "hugely", "one_block", "to_some", "forges")
-UNPROVEN = ("withholds", "omits", "evades", "starves")
-"""No signature shows these, so they cost a volunteer only the work of reducing."""
+PROVEN = ("everywhere", "hugely", "one_block", "to_some", "forges", "omits", "withholds")
+UNPROVEN = ("stalls", "ignores", "evades", "starves")
+"""These look like a broken link or a busy machine, so they cost a volunteer only the work of reducing."""
 OF_CARRIERS = ("to_some", "starves")
 """All that a volunteer can do which only passes results on."""
 
@@ -79,6 +80,15 @@ class Liars(ExitStack):
 
         relay._reduce = withhold
 
+    def _stalls(self, relay):
+        """It withholds, and says that it is at work."""
+
+        async def stall(link, offload):
+            self.told[relay._mesh.me] += 1
+            await asyncio.Event().wait()
+
+        relay._send_results = stall
+
     def _take(self, relay, change):
         take = relay.reducer.take
 
@@ -93,6 +103,11 @@ class Liars(ExitStack):
 
     def _omits(self, relay):
         self._take(relay, lambda _, inputs, victim: [each for each in inputs if each is not victim])
+
+    def _ignores(self, relay):
+        """It omits, and gives no receipts."""
+        self._omits(relay)
+        relay.reducer._on_taken = None
 
     def _forges(self, relay):
         """It has a contributor seem to have sent an outlier."""

@@ -7,7 +7,7 @@ from math import inf
 
 from benchmarks.crew import Crew
 from benchmarks.figures import Target, at_most, table
-from benchmarks.liars import Liars
+from benchmarks.liars import UNPROVEN, Liars
 from benchmarks.sections.scale import Organiser as Enlisting
 from benchmarks.sections.volunteers import Run, Volunteer, measure_rows
 from benchmarks.workloads import Text
@@ -27,6 +27,8 @@ ROWS = {
     "withholds": "They withhold their results",
     "forges": "They forge a contributor's input",
     "omits": "They say that a contributor sent nothing",
+    "stalls": "They withhold, and pass for a busy machine",
+    "ignores": "They leave a contributor out, and pass for a broken link",
 }
 
 
@@ -110,9 +112,17 @@ def render(result):
 def targets(result):
     excess = max(row["loss"] for row in result.values()) / result["honest"]["loss"] - 1
     rounds = max((each[1] if each else inf for row in result.values() for each in row["liars"]), default=0)
+    fates = [each for lie, row in result.items() if lie not in UNPROVEN for each in row["liars"]]
+    banned = sum(bool(each) and each[0] == "banned" for each in fates)
     honest = sum(row["honest_stopped"] for row in result.values())
     yield at_most("Two of eight reducers lie: the worst excess loss", excess, 0.05, "{:+.1%}")
     yield at_most("Rounds until each of them is stopped", rounds, 20, "{:.0f}")
+    yield Target(
+        "Those that are banned, unless they pass for a fault",
+        "all",
+        f"{banned} of {len(fates)}",
+        banned == len(fates),
+    )
     yield Target("Honest reducers that are stopped", "none", str(honest), not honest)
 
 

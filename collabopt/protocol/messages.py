@@ -209,6 +209,8 @@ class Complaint(Record):
     """From a volunteer: the contributor that it cannot go on without."""
     of: PeerId | None = None
     """From the trusted reducer: the member that has come to it for that lane, whether or not it says so."""
+    receipt: Signature | None = None
+    """The volunteer's, for a chunk that it has then left out."""
 
 
 class Done(Record):
@@ -238,6 +240,8 @@ class Reroute(Record):
     """The second is a failure with an audit unanswered."""
     cause: Annotated[str, Field(max_length=MAX_CAUSE)]
     evidence: Annotated[str, Field(max_length=MAX_EVIDENCE // 2)] = ""
+    withheld: bool = False
+    """It owed a result, and its stream brought only heartbeats."""
 
 
 class Reach(Record):
@@ -337,6 +341,8 @@ class Start(Record):
     duplicates: Count = 0
     """How many other members have the receiver's `fingerprint`."""
     brief: Brief | None = None
+    on_probation: bool = False
+    """You have a strike or a dispute, so you must account for your lane: see `Receipt` and `Working`."""
 
 
 class Commit(Record):
@@ -441,6 +447,20 @@ class Signed(Record):
 
     type: Literal["signed"] = "signed"
     signature: Signature
+
+
+class Receipt(Record):
+    """From a volunteer on probation, for each chunk that it takes. It may then not leave that one out."""
+
+    type: Literal["receipt"] = "receipt"
+    chunk: Count
+    signature: Signature
+
+
+class Working(Record):
+    """From a volunteer on probation to the trusted reducer, between any two heartbeats until it is done."""
+
+    type: Literal["working"] = "working"
 
 
 class Reduced(Record):
@@ -642,6 +662,8 @@ Message = (
     | Part
     | Resume
     | Signed
+    | Receipt
+    | Working
     | Reduced
     | Show
     | Shown

@@ -380,7 +380,7 @@ class Member:
             )
         if refusal.cause == "banned":
             return AdmissionError(
-                f"This peer is banned from run {self._run_id!r}: it signed a result that was false.\n"
+                f"This peer is banned from run {self._run_id!r}: it lied or withheld as a reducer.\n"
                 "If nobody has altered its software, this machine's memory or processor may be faulty."
             )
         causes = {"full": "has no room", "busy": "takes no more joins just now"}

@@ -330,7 +330,7 @@ class Session:
             attempt.exchange = CarriedAllReduce(*common, self._signer, self._link.send)
         elif plan.volunteers_reduce:
             attempt.exchange = GroupedAllReduce(
-                *common, self._signer, self._env.offload, self._link.send, start.brief
+                *common, self._signer, self._env.offload, self._link.send, start
             )
         else:
             attempt.exchange = AllReduce(*common)
@@ -397,6 +397,8 @@ class Session:
             raise PeerError(self._link.remote, "committed a plan that is void", bad_input=True) from None
         self._attempt = None
         self._throttle.round_ended()
+        if isinstance(exchange, LaneExchange):
+            exchange.show_receipts(plan)
         if self._sync and exchange.digest is not None:
             sent, received = (
                 new - old for new, old in zip(self._mesh.traffic(), attempt.traffic, strict=True)

@@ -1,5 +1,6 @@
 """What the trusted reducer's audits and bounds do to volunteers that lie. The runs are simulated."""
 
+import asyncio
 import json
 from collections import Counter
 from unittest.mock import patch
@@ -12,10 +13,14 @@ from collabopt import AdmissionError
 from collabopt.admission.keys import is_signed
 from collabopt.codecs.aggregators import clip
 from collabopt.codecs.base import BLOCK_ALIGNMENT
+from collabopt.protocol.framing import parse_message
+from collabopt.protocol.messages import Complaint
 from collabopt.protocol.spec import MAX_PIECES, Layout, Section
 from collabopt.swarm.allreduce.checks import UNDERFLOW, AuditDraw, audit_chance
 from collabopt.swarm.allreduce.chunks import PIECES_WANTED, as_bytes, as_tensor, codec_for, pieces_of, split
+from collabopt.swarm.allreduce.relay import Relay
 from collabopt.swarm.allreduce.signatures import Signer
+from collabopt.swarm.rpc.link import PeerError
 from tests.sim.public import MBIT
 from tests.sim.scale import LIGHT, Scale, grouped_run, two_lie
 
@@ -163,11 +168,111 @@ def test_a_proven_liar_is_banned_with_the_evidence_and_nobody_else_is(lie):
         world.goes_on(*(node for node in run.volunteers if node not in chosen), rounds=1)
         assert {event.peer for event in world.events("banned")} == {node.name for node in chosen}
         assert not world.events("excluded")
-        for event in world.events("banned"):
+        for event in world.events("banned") if lie != "withholds" else ():  # which signs nothing
             evidence = json.loads(event.evidence)
             assert is_signed(*(bytes.fromhex(evidence[name]) for name in ("key", "statement", "signature")))
         assert all(isinstance(node.member.error, AdmissionError) for node in chosen)
         assert "banned" in str(chosen[0].member.error)
+
+
+def put_on_probation(run, node):
+    volunteers = run.organiser.member._coordinator._volunteers
+    volunteers._put_on_probation(volunteers._table.members[node.name]).strikes = 1
+
+
+def hold_back(world, sender, name, seconds, to):
+    """That frame is late, and all that follows it on its stream, heartbeats too."""
+    held = {}
+
+    def delay(stream, parts):
+        if stream.remote == to.name and stream not in held:
+            transmit, held[stream] = stream.transmit, []
+            stream.transmit = held[stream].append
+
+            def release():
+                del stream.transmit
+                for each in held[stream] if stream in stream.host.streams else ():
+                    transmit(each)
+
+            world.timeline.call_later(seconds, release)
+        stream.transmit(parts)
+
+    return world.instead_of(sender, name, delay, times=float("inf"))
+
+
+@pytest.mark.parametrize("trouble", ["colluders", "slow_line", "slow_arithmetic", "failed_part"])
+def test_an_honest_volunteer_on_probation_that_loses_its_lane_is_not_banned(trouble, monkeypatch):
+    with grouped_run(LIGHT._replace(reachable=3)) as run:
+        world = run.world
+        run.until_grouped()
+        world.await_rounds(1)
+        victim, since = run.reducers[0], world.now
+        put_on_probation(run, victim)
+        send_results = Relay._send_results
+
+        async def slowly(relay, *args):
+            await asyncio.sleep(30 * (relay._mesh.me == victim.name))
+            await send_results(relay, *args)
+
+        if trouble == "colluders":  # too many for it to go on without
+            for node in [node for node in run.volunteers if node.host.reach != "open"][:4]:
+                node.odd = True
+                hold_back(world, node, "signed", 30, to=victim)
+        elif trouble == "slow_line":
+            hold_back(world, victim, "reduced", 4.5, to=run.organiser)
+        else:
+            monkeypatch.setattr(Relay, "_send_results", slowly)
+        if trouble == "failed_part":  # and the coordinator is slow to hear of it
+
+            def fail(_):
+                world.disarm()
+                world.instead_of(victim, "failed", lambda *_: None)
+                exchange = victim.member._session._attempt.exchange
+                victim.loop.call_soon(lambda: exchange._tasks.create_task(refuse(victim)))
+
+            world.after(victim, "working", fail)
+        world.until(lambda: world.sent("reroute", to=victim, since=since), within=120)
+        assert world.sent("receipt", by=victim, since=since)
+        world.await_rounds(1)
+        assert not world.events("banned")
+
+
+async def refuse(node):
+    raise PeerError(node.name, "a fault of its own")
+
+
+@pytest.mark.parametrize("shown", ["another_chunk", "another_member"])
+def test_a_receipt_proves_nothing_of_a_chunk_that_never_came(shown):
+    with grouped_run(LIGHT._replace(chunks=16, reachable=3)) as run:
+        world = run.world
+        run.until_grouped()
+        world.await_rounds(1)
+        victim, receipts = run.reducers[0], {}
+        accuser, friend, *_ = (node for node in run.volunteers if node.host.reach != "open")
+        accuser.odd = True
+        put_on_probation(run, victim)
+
+        def note(stream, parts):
+            receipt = parse_message(parts[1])
+            receipts[stream.remote, receipt.chunk] = receipt.signature
+            stream.transmit(parts)
+
+        def stop_after_one(stream, parts):
+            has_one = stream.remote == victim.name and any(peer == accuser.name for peer, _ in receipts)
+            stream.reset() if has_one else stream.transmit(parts)
+
+        world.instead_of(victim, "receipt", note, times=float("inf"))
+        world.instead_of(accuser, "signed", stop_after_one, times=float("inf"))
+        world.until(lambda: (seat := world.commits[-1].plan.seat_of(accuser.name)) and seat.missed)
+        plan, coordinator = world.commits[-1].plan, run.organiser.member._coordinator
+        [(chunk, _)] = plan.seat_of(accuser.name).missed
+        receipt = receipts[(accuser.name, chunk - 1) if shown == "another_chunk" else (friend.name, chunk)]
+        for lane, claimed in enumerate([chunk, chunk - 1]):
+            complaint = Complaint(attempt=plan.attempt, lane=lane, chunk=claimed, receipt=receipt)
+            accuser.loop.call_soon(accuser.member._session._link.send, complaint)
+        world.run(0.3)
+        assert sum(not heard[-1] for heard in coordinator._rounds._last.complaints) == 2
+        assert not world.events("banned")
 
 
 def test_one_that_has_evaded_an_audit_is_audited_again_for_certain():

@@ -100,6 +100,22 @@ def test_a_reducer_that_is_lost_costs_its_lane_and_not_the_round(fault, after):
         world.goes_on(*(node for node in run.volunteers if node is not lost), rounds=1)
 
 
+def test_in_a_lane_that_is_taken_over_the_wait_for_one_member_is_not_held_against_all():
+    """The others are in mid-upload when it is cut off."""
+    with grouped_run(LIGHT._replace(chunks=32, reachable=3, organiser=(MBIT,) * 2), same_start=True) as run:
+        world = run.world
+        run.until_grouped(within=900)
+        world.await_rounds(1)
+        lost, since = run.reducers[0], world.now
+        mute = next(node for node in run.volunteers if node.host.reach != "open")
+        mute.odd = True
+        world.instead_of(mute, "resume", lambda *_: None)
+        world.after(lost, "reduced", world.kill)
+        world.await_rounds(2)
+        assert world.history(since)[0].plan.seat_of(mute.name).missed
+        assert without_a_failed_attempt(world, since)
+
+
 def test_a_silent_contributor_is_cut_off_and_no_volunteer_is_blamed():
     with grouped_run(LIGHT._replace(reachable=5)) as run:
         world = run.world
@@ -211,7 +227,9 @@ def test_a_volunteer_that_leaves_out_the_only_spare_member_still_cannot_drip():
         assert world.longest_pause(hung_up.fired_at) < 15
 
 
-def test_a_member_whose_upload_slows_down_in_a_group_loses_its_seat():
+def test_a_member_whose_upload_slows_down_in_a_group_loses_its_seat(monkeypatch):
+    """Without audits, whose draws move three rounds by a quarter."""
+    monkeypatch.setattr("collabopt.swarm.allreduce.checks.audit_chance", lambda *_: 0.0)
     with grouped_run(LIGHT._replace(reachable=6)) as run:
         world = run.world
         run.until_grouped()

@@ -4,13 +4,7 @@ import asyncio
 from collections import deque
 from functools import partial
 
-from collabopt.protocol.messages import (
-    Brief,
-    Done,
-    Magnitude,
-    Resume,
-    Signed,
-)
+from collabopt.protocol.messages import Done, Magnitude, Resume, Signed, Start
 from collabopt.protocol.records import Plan, Seat, digest_of
 from collabopt.protocol.spec import Layout
 from collabopt.swarm.allreduce import signatures
@@ -49,21 +43,21 @@ class GroupedAllReduce(LaneExchange):
         signer: signatures.Signer,
         offload: Offload,
         report: Report,
-        brief: Brief | None,
+        start: Start,
     ) -> None:
         super().__init__(plan, layout, seat, mesh, layout.lanes(plan.lanes), report)
         self._contribution = contribution
         self._signer = signer
-        self._root = (
-            Root(plan, layout, mesh, signer, offload, report, brief) if seat.share and brief else None
-        )
-        self._relay = Relay(plan, layout, *seat.reduces, mesh, signer, report) if seat.reduces else None
+        self._root: Root | None = None
+        self._relay: Relay | None = None
         self._magnitude: Magnitude | None = None
         self._unanswered: dict[int, tuple[Signed, Payload]] = {}
         """Our chunks, until their results come. Another reducer may need them, and each is encoded once."""
-        if self._root is not None:
+        if seat.share and start.brief:
+            self._root = Root(plan, layout, mesh, signer, offload, report, start.brief)
             self._servers = self._root.servers
-        if self._relay is not None:
+        if seat.reduces:
+            self._relay = Relay(plan, layout, *seat.reduces, mesh, signer, report, start.on_probation)
             self._servers = {self._relay.part: self._relay.reducer}
 
     async def run(self, offload: Offload) -> Done:

@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from math import inf
 
-from collabopt.protocol.messages import Complaint, Part, Reroute, Sealed
+from collabopt.protocol.messages import Complaint, Part, Receipt, Reroute, Sealed
 from collabopt.protocol.records import Plan, Seat, digest_of
 from collabopt.protocol.spec import Layout
 from collabopt.swarm.allreduce import signatures
@@ -62,6 +62,8 @@ class LaneExchange(ABC):
         """Lanes that had given no result by the commit, as after an audit of their first chunk."""
         self._false: dict[int, tuple[bytes, Sealed]] = {}
         """By lane, the chunk that a volunteer gave us in place of the result."""
+        self._receipts: dict[int, tuple[int, bytes]] = {}
+        """By chunk, the lane and its volunteer's signature."""
 
     @abstractmethod
     async def _trade_with_volunteer(self, lane: int, link: Link, window: SendWindow) -> None: ...
@@ -85,6 +87,14 @@ class LaneExchange(ABC):
     def note_delivered(self) -> None:
         self._delivered_at = now()
         self._review()
+
+    def show_receipts(self, carried_out: Plan) -> None:
+        """For any chunk of ours that a volunteer has taken and left out."""
+        seat = carried_out.seat_of(self._mesh.me)
+        for chunk, _ in seat.missed if seat else ():
+            if chunk in self._receipts:
+                lane, receipt = self._receipts[chunk]
+                self._report(Complaint(attempt=self.plan.attempt, lane=lane, chunk=chunk, receipt=receipt))
 
     def _review(self) -> None:
         """A lane is given up if it is far behind the others. If most are slow, no volunteer is why."""
@@ -148,7 +158,13 @@ class LaneExchange(ABC):
     async def _receive(self, link: Link, lane: int) -> tuple[int, Sealed, Payload]:
         """That lane's next chunk, and its index."""
         index = self._next[lane]
-        seal = await link.receive(Sealed, limit=256, patience=self._patience)
+        while isinstance(
+            seal := await link.receive(Sealed, Receipt, limit=256, patience=self._patience), Receipt
+        ):
+            if seal.chunk not in self._lanes[lane] or seal.chunk in self._receipts:
+                raise PeerError(link.remote, "sent a receipt out of turn", bad_input=True)
+            self._receipts[seal.chunk] = lane, seal.signature
+        assert isinstance(seal, Sealed)
         result = await receive_chunk(link, self._layout.chunks_in(self.plan.codec)[0][index], self._patience)
         statement = signatures.sealed(self.plan, index, digest := digest_of([result]))
         if not signatures.is_signed_by(self._trusted, statement, seal.signature):

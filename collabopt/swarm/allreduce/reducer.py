@@ -47,6 +47,8 @@ class Group(NamedTuple):
     quorum: int
     sharers: int = 1
     """Of one member's read-ahead."""
+    on_taken: Callable[[Link, int], None] | None = None
+    """Hears the index of each chunk that is sure to count."""
 
 
 class Outlet(NamedTuple):
@@ -130,6 +132,7 @@ class Reducer:
         seats = plan.seats if group is None else group.seats
         self._quorum = plan.quorum if group is None else group.quorum
         self._signed = group is not None
+        self._on_taken = group and group.on_taken
         self._outlet = outlet
         self._plan = plan
         self._layout = layout
@@ -223,6 +226,8 @@ class Reducer:
                     raise PeerError(sender.id, "sent a chunk that it has not signed", bad_input=True)
             if position >= self._position and not sender.ignored:
                 sender.inputs[position] = found
+                if self._on_taken is not None:
+                    self._on_taken(link, self._share[position])
             sender.arrivals.append(now())
             sender.chunk_began = link.bytes_received
             opening = received < self._opening or position < MIN_WINDOW_CHUNKS

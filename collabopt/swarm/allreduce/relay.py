@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from collabopt._util.tasks import Signal, first_leaf
-from collabopt.protocol.messages import Complaint, Part, Reduced, Sealed, Show, Shown
+from collabopt.protocol.messages import Complaint, Part, Receipt, Reduced, Sealed, Show, Shown, Working
 from collabopt.protocol.records import Plan, digest_of
 from collabopt.protocol.spec import Chunk, Layout
 from collabopt.swarm.allreduce import signatures
@@ -17,7 +17,7 @@ from collabopt.swarm.allreduce.mesh import Mesh
 from collabopt.swarm.allreduce.reducer import Findings, Group, Reducer
 from collabopt.swarm.environment import Offload
 from collabopt.swarm.rpc.link import Link, Payload, PeerError
-from collabopt.swarm.timeouts import PATIENCE
+from collabopt.swarm.timeouts import PATIENCE, TICK
 
 log = logging.getLogger(__name__)
 
@@ -37,6 +37,7 @@ class Relay:
         mesh: Mesh,
         signer: signatures.Signer,
         report: Callable[[Complaint], None],
+        on_probation: bool,
     ) -> None:
         self._plan = plan
         self._layout = layout
@@ -46,10 +47,12 @@ class Relay:
         self._mesh = mesh
         self._signer = signer
         self._report = report
+        self._on_probation = on_probation
         self._combiner = Combiner()
         seats = plan.members_of(group)
         self._contributors = [seat.contact.id for seat in seats if seat.samples]
-        served = Group(seats, quorum_of(plan, len(self._contributors)))
+        quorum = quorum_of(plan, len(self._contributors))
+        served = Group(seats, quorum, on_taken=self._give_receipt if on_probation else None)
         self.findings = Findings()
         self.reducer = Reducer(plan, layout, 0, self._share, mesh, self.findings, served)
         self._unanswered: dict[int, Sequence[Input]] = {}
@@ -69,12 +72,28 @@ class Relay:
         except* PeerError as errors:
             log.info("This peer gives up the part that it was reducing: %s", first_leaf(errors))
             self.reducer.close()
-            if link is not None:
-                self._mesh.abandon(link, 0.0)
         finally:
             self._combiner.free()
+            if link is not None and not link.idle:  # its heartbeats alone would look like withholding
+                self._mesh.abandon(link, 0.0)
+
+    def _give_receipt(self, link: Link, index: int) -> None:
+        statement = signatures.received(self._plan, index, link.remote)
+        link.send(Receipt(chunk=index, signature=self._signer.sign(statement)))
 
     async def _reduce(self, link: Link, offload: Offload) -> None:
+        working = asyncio.create_task(self._report_working(link))
+        try:
+            await self._send_results(link, offload)
+        finally:
+            working.cancel()
+
+    async def _report_working(self, link: Link) -> None:
+        while self._on_probation:
+            await asyncio.sleep(TICK / 2)
+            link.send(Working())
+
+    async def _send_results(self, link: Link, offload: Offload) -> None:
         for position, index in enumerate(self._share):
             await self._answered.until(lambda: len(self._unanswered) < MAX_UNANSWERED)
             inputs = self._unanswered[index] = await self._take(position)

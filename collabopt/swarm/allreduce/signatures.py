@@ -51,6 +51,11 @@ def sent(plan: Plan, chunk: int, digests: Sequence[bytes], magnitude: float) -> 
     return _statement("sent", plan, chunk, digests, magnitude)
 
 
+def received(plan: Plan, chunk: int, contributor: str) -> bytes:
+    """A volunteer's, that it has that contributor's chunk."""
+    return _statement("received", plan, chunk, contributor)
+
+
 def reduced(plan: Plan, chunk: int, digest: bytes, absent: Sequence[int], inputs: bytes) -> bytes:
     """A volunteer's, over its group's result and what it made that from."""
     return _statement("reduced", plan, chunk, digest, digest_of([msgpack.packb(absent)]), inputs)

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Literal, NamedTuple
 
 from collabopt._util.tasks import Signal
-from collabopt.protocol.messages import Cut, Reduced, Reroute, Sealed, Show, Shown
+from collabopt.protocol.messages import Cut, Reduced, Reroute, Sealed, Show, Shown, Working
 from collabopt.protocol.news import MAX_CAUSE
 from collabopt.protocol.records import Plan, Seat, digest_of
 from collabopt.protocol.spec import Chunk, Layout
@@ -24,6 +24,8 @@ from collabopt.swarm.rpc.link import Link, Payload, PeerError, drain
 from collabopt.swarm.timeouts import LONGEST_SILENCE, PATIENCE
 
 MAX_CLAIM_BYTES = 8 << 10
+IDLE_HEARTBEATS = 3
+"""So many in a row show that a volunteer on probation runs and does not reduce. One at work sends one."""
 
 
 @dataclass(frozen=True)
@@ -87,7 +89,7 @@ class LaneSource:
         try:
             patience = 3 * (PATIENCE + self._round.plan.seconds)
             while self.volunteer and (self._received < len(self.share) or self._audits):
-                match await link.receive(Reduced, Show, limit=MAX_CLAIM_BYTES, patience=patience):
+                match await link.receive(Reduced, Show, Working, limit=MAX_CLAIM_BYTES, patience=patience):
                     case Reduced() as claim:
                         await self._take_claim(link, self.volunteer, claim)
                     case Show(chunk=index):
@@ -157,6 +159,7 @@ class LaneSource:
         if (volunteer := self.volunteer) is None:
             return
         fault: Literal["failed", "evaded", "lied"] = "evaded" if self._audits else "failed"
+        idle = self._link is not None and self._link.heartbeats_in_a_row >= IDLE_HEARTBEATS
         self.volunteer, self._claims, self._audits, self.held = None, {}, {}, 0.0
         self.members.begin_without(self.cuts)
         if self._link is not None:
@@ -169,6 +172,7 @@ class LaneSource:
                 fault="lied" if evidence else fault,
                 cause=cause[:MAX_CAUSE],
                 evidence=evidence,
+                withheld=idle and self._received < len(self.share),
             )
         )
 

@@ -63,12 +63,14 @@ class Attempt:
     """How much longer the next call waits for them."""
     suspects: tuple[str, ...] = ()
     """The volunteers that are audited for certain."""
+    on_probation: set[MemberState] = field(default_factory=set)
+    """The volunteers that have been told to account for their lanes."""
     excerpted: set[MemberState] = field(default_factory=set)
     """Those that have been sent only their part of the plan."""
     disputes: dict[MemberState, dict[MemberState, None]] = field(default_factory=dict)
     """By member, the volunteers that it has had to leave, or that say its chunks did not come."""
-    complaints: set[tuple[MemberState, int, bool, bool]] = field(default_factory=set)
-    """Each member is heard once for a lane, and once more as its volunteer or through the trusted reducer."""
+    complaints: set[tuple[MemberState, int, bool, bool, bool]] = field(default_factory=set)
+    """Each member is heard once for a lane in each kind of complaint."""
     complained_of: set[MemberState] = field(default_factory=set)
     left: dict[MemberState, dict[MemberState, None]] = field(default_factory=dict)
     """By member, the volunteers that it has left. Unlike `disputes`, no review empties it."""

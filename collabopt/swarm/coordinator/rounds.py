@@ -483,11 +483,14 @@ class Rounds:
         lags, carriers = table.someone_lags(attempt.parent, now()), table.carriers(attempt.parent, now())
         if table.duty != "none" and len(plan.seats) > SMALL_RUN:
             attempt.excerpted = {member for member in attempt.members if not member.trusted}
+        attempt.on_probation = self._volunteers.on_probation(attempt) if plan.volunteers_reduce else set()
         whole = cache(partial(Start, plan=plan))  # packed once
         for member in attempt.members:
             start = partial(Start, plan=plan.excerpt(member.id)) if member in attempt.excerpted else whole
             if member.id == self._me and plan.volunteers_reduce:
                 start = partial(Start, plan=plan, brief=self._volunteers.brief(attempt, plan))
+            if member in attempt.on_probation:
+                start = partial(start, on_probation=True)
             keep_log = lags and (member.trusted or member in carriers)
             member.link.send(start(keep_log=keep_log, duplicates=duplicates.get(member, 0)))
 

@@ -1,8 +1,9 @@
 """What becomes of volunteers that fail or lie in their lanes. No I/O and no clock.
 
-A lie is proven by the liar's own signature, and ends its part in the run. A failure proves nothing, since
-honest links break too: it is a strike, and enough of them cost only the work of reducing. Where a member and
-a volunteer blame each other, the member goes to the trusted reducer for a time, which sees for itself.
+A lie is proven by the liar's own signature, or by the order of its own frames, and ends its part in the run.
+A failure proves nothing, since honest links break too: it is a strike, and enough of them cost only the work
+of reducing. Where a member and a volunteer blame each other, the member goes to the trusted reducer for a
+time, which sees for itself.
 """
 
 import json
@@ -39,6 +40,8 @@ FREE_TIMES_DIRECT = 2
 
 @dataclass
 class _Conduct:
+    """Of a volunteer on probation, which ends with a good lane and no strikes."""
+
     strikes: float = 0.0
     owed_audits: int = 0
     accusers: set[str] = field(default_factory=set)
@@ -66,6 +69,9 @@ class Volunteers:
         lane_seconds = min(coded * self.arranger.alone_seconds / (plan.groups * plan.lanes), MAX_SECONDS)
         return Brief(suspects=attempt.suspects, lane_seconds=lane_seconds)
 
+    def on_probation(self, attempt: Attempt) -> set[MemberState]:
+        return {m for m, seat in attempt.seats.items() if seat.reduces and m.account in self._conduct}
+
     # What a round shows
 
     def note_reroute(self, attempt: Attempt, reroute: Reroute, at: float) -> None:
@@ -73,18 +79,22 @@ class Volunteers:
             attempt.reroutes[member] = reroute
             if reroute.fault == "lied":
                 self._ban(member, reroute.cause, reroute.evidence, at)
+            elif reroute.withheld and member in attempt.on_probation:
+                self._ban(member, "it took a lane on probation, and withheld the results", "{}", at)
             elif reroute.fault == "evaded":  # at once, or spoiling the attempt would erase it
-                self._of(member).owed_audits = AUDITS_FOR_EVADING
+                self._put_on_probation(member).owed_audits = AUDITS_FOR_EVADING
                 self._strike(member, _strikes_for_evading(attempt), at)
 
     def note_complaint(self, attempt: Attempt, member: MemberState, complaint: Complaint, at: float) -> None:
         plan, place = attempt.plan, (attempt.seats[member].group, complaint.lane)
         assert plan is not None
-        if (
-            heard := (member, complaint.lane, complaint.lacks is None, complaint.of is None)
-        ) in attempt.complaints:
+        heard = member, complaint.lane, complaint.lacks is None, complaint.of is None, not complaint.receipt
+        if heard in attempt.complaints:
             return
         attempt.complaints.add(heard)
+        if complaint.receipt is not None:
+            self._note_receipt(attempt, plan, member, complaint.chunk, complaint.receipt, at)
+            return
         if complaint.lacks is not None:
             lacked = attempt.seated(complaint.lacks)
             serves = lacked and attempt.seats[member].reduces == (attempt.seats[lacked].group, complaint.lane)
@@ -103,6 +113,17 @@ class Volunteers:
                 attempt.left.setdefault(member, {})[carrier] = None
                 self._dispute(attempt, member, carrier)
 
+    def _note_receipt(
+        self, attempt: Attempt, plan: Plan, member: MemberState, chunk: int, receipt: bytes, at: float
+    ) -> None:
+        """The trusted reducer has the volunteer's signed word that it went without that chunk."""
+        statement = signatures.received(plan, chunk, member.id)
+        for cut in attempt.cuts().get(member, ()):
+            volunteer = attempt.seated(cut.by) if cut.by and cut.start == chunk else None
+            if volunteer and signatures.is_signed_by(attempt.seats[volunteer], statement, receipt):
+                cause = "it left out a contributor's chunk for which it had signed"
+                self._ban(volunteer, cause, evidence_of(statement, receipt), at)
+
     def _dispute(self, attempt: Attempt, member: MemberState, volunteer: MemberState) -> None:
         """It waits for `review`, by when the trusted reducer has said whom it saw fail."""
         attempt.disputes.setdefault(member, {})[volunteer] = None
@@ -119,6 +140,8 @@ class Volunteers:
             unseen = (m for m in volunteers if m not in seen or attempt.lacked.get(m) is member)
             if accused := [m for m in unseen if present.get(m.id) is m]:
                 member.send_direct()
+                for volunteer in accused:
+                    self._put_on_probation(volunteer)
                 credible = member.good_rounds >= EARNING_ROUNDS and member.silent_at < attempt.started_at
                 if credible and len(accused) <= (attempt.plan.lanes + 1) // 2:
                     self._disputes[member] = accused
@@ -203,20 +226,20 @@ class Volunteers:
 
     def _hears(self, accuser: MemberState, volunteer: MemberState) -> bool:
         """True only the first time that the two differ."""
-        accusers = self._of(volunteer).accusers
+        accusers = self._put_on_probation(volunteer).accusers
         is_new = accuser.account not in accusers
         accusers.add(accuser.account)
         return is_new
 
-    def _of(self, member: MemberState) -> _Conduct:
-        """The oldest records make room."""
+    def _put_on_probation(self, member: MemberState) -> _Conduct:
+        """If it is not already. The oldest records make room."""
         conduct = self._conduct[member.account] = self._conduct.pop(member.account, _Conduct())
         if len(self._conduct) > MAX_RECORDS:
             del self._conduct[next(iter(self._conduct))]
         return conduct
 
     def _strike(self, member: MemberState, strikes: int, at: float) -> None:
-        conduct = self._of(member)
+        conduct = self._put_on_probation(member)
         conduct.strikes += strikes
         member.good_rounds = 0
         if conduct.strikes > STRIKES - 0.5:

@@ -55,6 +55,8 @@ class Link(ABC):
     """The shortest seen."""
     echoed = False
     """Until then `round_trip` is that of the greeting, which may have queued behind other links' data."""
+    heartbeats_in_a_row = 0
+    """Since the last other frame that was read. A stream keeps its order, so no delay can raise it."""
     bytes_sent = 0
     _asked_at: float | None = None
 
@@ -163,6 +165,7 @@ class WireLink(Link):
                     self.round_trip = min(self.round_trip, now() - self._asked_at)
                     self._asked_at, self.echoed = None, True
                 kind, length = framing.parse_header(header, max_message=max_message, max_data=max_data)
+                self.heartbeats_in_a_row = self.heartbeats_in_a_row + 1 if kind is Kind.PING else 0
                 if kind is Kind.PING and not self.idle:
                     self.longest_gap = max(self.longest_gap, now() - since)
                 body = await self._read(length) if length else bytearray()
