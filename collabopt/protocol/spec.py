@@ -80,6 +80,10 @@ class Layout(Record):
         return sum(chunk.section == 0 for chunk in self.chunks[0])
 
     @cached_property
+    def values(self) -> int:
+        return sum(section.numel for sections in self.phases for section in sections)
+
+    @cached_property
     def full_chunks(self) -> float:
         """How many of the largest chunk all of them amount to."""
         sizes = [chunk.numel for phase in self.chunks for chunk in phase]
@@ -156,9 +160,13 @@ class RunSpec(Record):
     def sections(self) -> list[Section]:
         return [section for layout in self.layouts for phase in layout.phases for section in phase]
 
-    @property
+    @cached_property
     def values(self) -> int:
-        return sum(section.numel for section in self.sections)
+        return sum(layout.values for layout in self.layouts)
+
+    @cached_property
+    def largest_layout(self) -> Layout:
+        return max(self.layouts, key=lambda layout: layout.values)
 
     @cached_property
     def id(self) -> bytes:

@@ -74,6 +74,20 @@ def test_a_slow_upload_does_not_slow_the_rounds():
         assert world.told(slow, "Mbit/s", "needs")
 
 
+def test_a_slow_link_gets_no_seat_by_way_of_a_small_fragment():
+    recipe = Recipe(fragments=2, turn=2, delay=1, aggregator="centered_clip", values=26_000, most_peers=8)
+    with PublicWorld(recipe=recipe) as world:
+        world.open_run(3, **link(2))
+        small, large = sorted(layout.values for layout in world.organiser.engine.method.spec.layouts)
+        assert large > 20 * small
+        slow = world.add_volunteer(up=0.2 * MBIT, down=8 * MBIT)
+        world.until(lambda: world.told(slow, "Mbit/s", "needs"))
+        since = world.now
+        world.run(60)
+        assert not world.counted(slow, since)
+        assert len(world.told(slow, "Mbit/s", "needs")) == 1
+
+
 def test_a_download_that_cannot_keep_up_is_told_and_is_not_fed_in_vain():
     with public_world(3, values=85_000) as world:
         world.open_run(3, **link(10))

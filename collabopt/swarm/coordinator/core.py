@@ -368,7 +368,7 @@ class Coordinator:
             self._rounds.abort("nobody holds the run")
         else:
             self._record.note_head(head)
-            self._seating.review(head, spec.layout_after(head.epoch), self._rounds.seated)
+            self._seating.review(head, spec, self._rounds.seated)
         self._loading.tell_head(head, spec, self._rounds.period)
         if head is not None and spec is not None and self._rounds.advance(head, spec):
             self._loading.resync_drifted()

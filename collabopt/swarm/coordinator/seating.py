@@ -10,7 +10,7 @@ from typing import get_args
 
 from collabopt.protocol.messages import Excluded
 from collabopt.protocol.records import MAX_MEMBERS, ChosenCodec, Head
-from collabopt.protocol.spec import Layout
+from collabopt.protocol.spec import Layout, RunSpec
 from collabopt.swarm.allreduce.chunks import size_of
 from collabopt.swarm.coordinator import cohorts, goodput
 from collabopt.swarm.coordinator.member_state import UNMEASURED, MemberState
@@ -96,6 +96,17 @@ class Seating:
         sizes = _sizes(layout, senders)
         return goodput.Conditions(sizes, rate, gathering, layout.full_chunks, self._timed > 1)
 
+    def _average_conditions(self, spec: RunSpec, senders: int, reducers: int) -> goodput.Conditions:
+        """Over all fragments, or a slow link would get a seat in a small one and keep it for a large one."""
+        given = self.conditions(spec.largest_layout, senders, reducers)
+        share = spec.values / len(spec.layouts) / max(spec.largest_layout.values, 1)
+        sizes = {codec: goodput.Size(*(share * n for n in size)) for codec, size in given.sizes.items()}
+        return given._replace(sizes=sizes)
+
+    def shows_rates(self, layout: Layout) -> bool:
+        """A small fragment's round is mostly round trips, and would make the reducers seem slow."""
+        return self._layout is None or 4 * layout.values >= self._layout.values
+
     def links_are_quick(self) -> bool:
         """Whether no trusted member's heartbeats should ever queue for long."""
         members = self._table.members.values()
@@ -115,9 +126,10 @@ class Seating:
     def review_soon(self) -> None:
         self._review_at = -inf
 
-    def review(self, head: Head, layout: Layout, busy: Collection[MemberState]) -> None:
+    def review(self, head: Head, spec: RunSpec, busy: Collection[MemberState]) -> None:
         """Those who are `busy` with an attempt keep their seats until it ends."""
-        self._layout, table = layout, self._table
+        table, layout = self._table, spec.largest_layout
+        self._layout = layout
         self.prober.note_load(_sizes(layout, 1)["none"].contribution, adapts=layout.adapts)
         for member in table.members.values():
             member.suspected = member.trusted and self._connections.suspects(member.id)
@@ -148,12 +160,9 @@ class Seating:
                 table.announce_debt(member, now())
 
         reducers = [m for m in table.members.values() if m.trusted and m.dialable]
-        given = self.conditions(
-            layout, max(len(working), 1), max(sum(not m.out_of_reach for m in reducers), 1)
-        )
-        if self.gain > 1:
-            alone = self.conditions(layout, max(len(working), 1), 1)
-            given = alone._replace(reducer_rate=alone.reducer_rate * self.gain)
+        sharing = 1 if self.gain > 1 else max(sum(not m.out_of_reach for m in reducers), 1)
+        given = self._average_conditions(spec, max(len(working), 1), sharing)
+        given = given._replace(reducer_rate=given.reducer_rate * max(self.gain, 1.0))
         causes = self._review_reach(settled, reducers, given) if self._connections.env.gate else {}
         waiting = self._waiting(working, given)
         away = (m for m in probed if m.doubted.is_set() and not m.needed and not m.is_vouched_for)

@@ -304,8 +304,10 @@ class RoundTimer:
         served = {m.id: max(at, self.began) - attempt.started_at for m, at in arrivals.items()}
         if plan.lanes:
             self._volunteers.arranger.note_exchange(attempt, plan, seconds, held_alone)
-        elif not plan.upload_first and (
-            rate := planner.reducer_rate(plan, given, served, now() - attempt.started_at)
+        elif (
+            not plan.upload_first
+            and self._seating.shows_rates(attempt.layout)
+            and (rate := planner.reducer_rate(plan, given, served, now() - attempt.started_at))
         ):
             self._seating.reducer_rate.record(
                 rate,
