@@ -208,6 +208,23 @@ def test_a_round_that_needs_a_slow_link_for_its_quorum_is_given_up_once_a_quick_
         assert (slow.name in world.commits[-1].samples) != comes
 
 
+def test_quick_links_that_come_and_go_cannot_have_every_such_round_given_up():
+    with PublicWorld(recipe=Recipe(target=16, aggregator="clip", values=20_000, min_peers=2)) as world:
+        _, (_, quick) = world.open_run(2, **link(10))
+        slow = world.add_volunteer(up=2e3, down=10 * MBIT)
+        world.until(lambda: world.told(slow, "Mbit/s", "needs"))
+        counted = []
+        for _ in range(2):
+            world.leave(quick)
+            await_upload(world, slow)
+            world.run(5)
+            quick = world.add_volunteer(**link(10))
+            world.await_rounds(1)
+            counted.append(slow.name in world.commits[-1].samples)
+            world.await_rounds(2)
+        assert counted == [False, True]
+
+
 @pytest.mark.parametrize(("returns", "sits_out"), [(3, False), (inf, True)])
 def test_one_that_keeps_leaving_while_it_fetches_pays_for_the_organisers_link(returns, sits_out):
     with public_world(2, values=6000) as world:
@@ -647,7 +664,7 @@ def test_a_round_is_retried_if_its_quorum_needs_one_that_drips_only_because_anot
         world.instead_of(gone, "data", lambda *_: world.kill(gone))
         world.await_rounds(2)
         assert any("overdue" in event.cause for event in world.events("retried"))
-        assert world.longest_pause(since) < 15
+        assert world.longest_pause(since) < 7
     assert world.longest_pause(0) < 20
 
 
@@ -681,6 +698,7 @@ def test_a_probe_that_makes_a_volunteer_late_does_not_earn_it_another():
         pytest.param(9120, id="a_seat_that_costs_too_much"),
         pytest.param(4076, id="a_costly_seat_among_peers_that_come_and_go"),
         pytest.param(427, id="a_newcomer_whose_first_contribution_is_small"),
+        pytest.param(66, id="a_newcomer_that_never_counts_and_comes_back"),
         pytest.param(1_000_258, id="a_volunteer_that_withholds_its_lane"),
     ],
 )

@@ -202,7 +202,9 @@ class MemberTable:
         """The run has waited so long for this member alone. It counts only against an untrusted one."""
         if member.trusted or wasted <= 0:
             return
-        if self.penalties.charge(member.account, at, wasted, habitual=habitual):
+        idle = member.idle_rounds > FREE_ROUNDS or not member.counted
+        advanced = idle * (RESULTS_IN_A_STATE + FREE_ROUNDS) * self.result_seconds
+        if self.penalties.charge(member.account, at, wasted, habitual=habitual, advanced=advanced):
             self.announce_debt(self.members.get(member.id, member), at)  # it may have connected anew
 
     def announce_debt(self, member: MemberState, at: float) -> None:

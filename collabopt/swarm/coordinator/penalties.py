@@ -51,10 +51,13 @@ class PenaltyTracker:
         record.until = at + (seconds := backoff(record.count, *PENALTIES[offence]))
         return seconds
 
-    def charge(self, name: str, at: float, wasted: float, *, habitual: bool = False) -> float:
+    def charge(
+        self, name: str, at: float, wasted: float, *, habitual: bool = False, advanced: float = 0.0
+    ) -> float:
         """The run has waited so long for this peer alone. Returns the seconds that it now sits out.
 
-        It is `habitual` if the peer's rounds cost more than their samples save.
+        It is `habitual` if the peer's rounds cost more than their samples save. If it comes to sit out, it
+        also owes the seconds that were `advanced` to it as a newcomer.
         """
         record, (fewest, most) = self._record("delay", name), PENALTIES["delay"]
         longest = 2 * self.round_seconds + LONGEST_SILENCE if self.round_seconds else inf
@@ -66,7 +69,9 @@ class PenaltyTracker:
         worth_keeping = 0.0 if habitual else min(self.round_seconds / 2 / DELAY_SHARE, most / 2)
         if record.paid_at - at < max(fewest, worth_keeping):
             return 0.0
-        begins, record.until = at >= record.until, record.paid_at
+        if begins := at >= record.until:
+            record.paid_at = min(record.paid_at + advanced / DELAY_SHARE, at + most)
+        record.until = record.paid_at
         return record.until - at if begins else 0.0
 
     def credit(self, name: str, saved: float) -> None:

@@ -43,7 +43,6 @@ from collabopt.swarm.environment import now
 from collabopt.swarm.phases import ROUND, RoundPhase, transition
 from collabopt.swarm.rpc.link import short
 from collabopt.swarm.rpc.probe import Bandwidth
-from collabopt.swarm.timeouts import SILENCE
 
 MAX_GRACE = 600.0
 CAPPED_SHARE = 0.75
@@ -282,7 +281,7 @@ class Rounds:
             self._go_on_without(attempt, member, "it did not answer in time")
         if (plan := attempt.plan) is None:
             return
-        if now() > attempt.started_at + 2 * (plan.seconds + plan.slack) + SILENCE:
+        if now() > attempt.started_at + 2 * (plan.seconds + plan.slack):
             self._retry_if_overdue(attempt, plan)
         elif now() >= self._retry_paid_at:
             self._retry_if_quicker(attempt, plan)
