@@ -55,6 +55,8 @@ log = logging.getLogger(__name__)
 
 REPORT_SECONDS = 0.002
 """Batches that end closer together than this share one report."""
+RARE_REPORT_SECONDS = 1.0
+"""The same, in a DiLoCo turn or in a crowd. A report of each quick batch would fill the organiser's link."""
 STORING_SECONDS = 2.0
 """A trusted peer's word on a round waits so long for its disk to take the last, so a crash costs one."""
 _ORDERS = (
@@ -150,12 +152,15 @@ class Session:
         self.ranked: Ranked | None = None
         self._attempt: _Attempt | None = None
         self._cap = _CapNotice(owned=self._env.gate is not None)
+        self._in_crowd = False
+        """As one of many untrusted members."""
         self._connects_early = False
         """A handshake would queue behind a crowd's uploads, and every result would wait for our chunks."""
         self._told_of_duplicates = False
         self._commits_seen = 0
         self._reported: Progress | None = None
         self._reported_at = -REPORT_SECONDS
+        self._report_due = math.inf
         self._report_timer: asyncio.TimerHandle | None = None
 
     async def run(self, welcome: Roster, on_roster: Callable[[Roster], None]) -> Bye | Refusal:
@@ -205,8 +210,7 @@ class Session:
             self._drop_attempt()
             self._mesh.reset()
             self._reach.watch(())
-            if self._report_timer is not None:
-                self._report_timer.cancel()
+            self._cancel_report()
             if sync:
                 sync.aim_at(None)
                 sync.replica.tally(None)
@@ -216,7 +220,8 @@ class Session:
 
     def _on_roster(self, roster: Roster) -> None:
         crowd = not roster.whole or len(roster.members) > SMALL_RUN
-        self._connects_early = crowd and roster.duty != "reduce" and not self._env.trusted
+        self._in_crowd = crowd and not self._env.trusted
+        self._connects_early = self._in_crowd and roster.duty != "reduce"
         if not self._env.trusted:
             others = (c for c in roster.members if c.addresses and c.id != self._link.remote)
             self._reach.watch(list(others)[:MAX_REDUCERS])
@@ -234,17 +239,35 @@ class Session:
         """The trainer has finished a batch, or come to rest."""
         if self._attempt and self._attempt.grace and self._sync and self._sync.replica.resting:
             self._seal(self._attempt, self._sync)
-        elif self._report_timer is None:
-            delay = self._reported_at + REPORT_SECONDS - now()
-            if delay <= 0 or (self._sync and self._sync.replica.resting):
-                self.report()
-            else:
-                self._report_timer = self._tasks.call_later(delay, self.report)
+        elif self._sync and self._report_can_wait(self._sync):
+            self._report_by(self._reported_at + RARE_REPORT_SECONDS)
+        elif self._report_due > now() + REPORT_SECONDS:
+            resting = self._sync and self._sync.replica.resting
+            self._report_by(now() if resting else self._reported_at + REPORT_SECONDS)
 
-    def report(self) -> None:
+    def _report_by(self, due: float) -> None:
+        if due <= now():
+            self.report()
+        elif due < self._report_due:
+            self._cancel_report()
+            self._report_due, self._report_timer = due, self._tasks.call_later(due - now(), self.report)
+
+    def _cancel_report(self) -> None:
         if self._report_timer is not None:
             self._report_timer.cancel()
-            self._report_timer = None
+        self._report_due, self._report_timer = math.inf, None
+
+    def _report_can_wait(self, sync: LogSync) -> bool:
+        """It has only counted on since the last. DiLoCo's rounds have no target, and a crowd's take long."""
+        old, has_target = self._reported, sync.replica.spec.target_samples
+        if old is None or not old.samples or (has_target and (sync.replica.resting or not self._in_crowd)):
+            return False
+        new = sync.progress(self._commits_seen)
+        counts = {name: getattr(old, name) for name in ("samples", "batch_samples", "batch_seconds")}
+        return new.samples >= old.samples and new.model_copy(update=counts) == old
+
+    def report(self) -> None:
+        self._cancel_report()
         if self._sync and (progress := self._sync.progress(self._commits_seen)) != self._reported:
             self._reported, self._reported_at = progress, now()
             self._link.send(progress)

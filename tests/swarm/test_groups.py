@@ -292,6 +292,17 @@ def test_in_a_crowd_heartbeats_are_rarer_and_a_lost_volunteer_is_still_found():
         assert [event.peer for event in world.events("lost")] == [lost.name]
 
 
+def test_in_a_crowd_quick_batches_are_reported_once_a_second():
+    crowd = Scale(SMALL_RUN + 2, 2, 1, batch_seconds=0.25)
+    with grouped_run(crowd, same_start=True, target=4000) as run:
+        world = run.world
+        world.await_rounds(1)
+        since = world.now
+        world.await_rounds(1)
+        assert 4000 <= run.plan.samples < 1.2 * 4000
+        assert len(world.sent("progress", since=since)) < run.plan.samples / 4 / 2, "one for two batches"
+
+
 CROWD = Scale(68, 16, 4, organiser=(MBIT,) * 2, link=(4 * MBIT, 20 * MBIT), batch_seconds=1.0)
 
 

@@ -88,6 +88,15 @@ def test_a_slow_link_gets_no_seat_by_way_of_a_small_fragment():
         assert len(world.told(slow, "Mbit/s", "needs")) == 1
 
 
+def test_quick_local_steps_are_reported_once_a_second_and_the_end_of_a_turn_at_once():
+    with PublicWorld(recipe=Recipe(fragments=1, turn=130, aggregator="clip")) as world:
+        _, (node, _) = world.open_run(2, batch_seconds=0.02)
+        since = world.now
+        span = world.measure(10)
+        assert span.round_seconds < 130 * 0.02 + 0.2
+        assert span.seconds < len(world.sent("progress", by=node, since=since)) < 3 * span.seconds
+
+
 def test_a_download_that_cannot_keep_up_is_told_and_is_not_fed_in_vain():
     with public_world(3, values=85_000) as world:
         world.open_run(3, **link(10))
