@@ -83,11 +83,11 @@ class Liars(ExitStack):
     def _stalls(self, relay):
         """It withholds, and says that it is at work."""
 
-        async def stall(link, offload):
+        async def stall(position):
             self.told[relay._mesh.me] += 1
             await asyncio.Event().wait()
 
-        relay._send_results = stall
+        relay._take = stall
 
     def _take(self, relay, change):
         take = relay.reducer.take

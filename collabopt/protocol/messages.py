@@ -458,7 +458,7 @@ class Receipt(Record):
 
 
 class Working(Record):
-    """From a volunteer on probation to the trusted reducer, between any two heartbeats until it is done."""
+    """From a volunteer on probation to the trusted reducer, after each heartbeat until its last result."""
 
     type: Literal["working"] = "working"
 

@@ -208,11 +208,11 @@ def test_an_honest_volunteer_on_probation_that_loses_its_lane_is_not_banned(trou
         world.await_rounds(1)
         victim, since = run.reducers[0], world.now
         put_on_probation(run, victim)
-        send_results = Relay._send_results
+        take = Relay._take
 
-        async def slowly(relay, *args):
+        async def slowly(relay, position):
             await asyncio.sleep(30 * (relay._mesh.me == victim.name))
-            await send_results(relay, *args)
+            return await take(relay, position)
 
         if trouble == "colluders":  # too many for it to go on without
             for node in [node for node in run.volunteers if node.host.reach != "open"][:4]:
@@ -221,7 +221,7 @@ def test_an_honest_volunteer_on_probation_that_loses_its_lane_is_not_banned(trou
         elif trouble == "slow_line":
             hold_back(world, victim, "reduced", 4.5, to=run.organiser)
         else:
-            monkeypatch.setattr(Relay, "_send_results", slowly)
+            monkeypatch.setattr(Relay, "_take", slowly)
         if trouble == "failed_part":  # and the coordinator is slow to hear of it
 
             def fail(_):
@@ -235,6 +235,42 @@ def test_an_honest_volunteer_on_probation_that_loses_its_lane_is_not_banned(trou
         assert world.sent("receipt", by=victim, since=since)
         world.await_rounds(1)
         assert not world.events("banned")
+
+
+def test_nor_is_one_that_sends_a_heartbeat_in_every_turn_of_a_stalling_loop():
+    """Also in those between its giving up and the end of its stream, and between its last result and that."""
+    with grouped_run(LIGHT._replace(reachable=3)) as run:
+        world = run.world
+        run.until_grouped()
+        victim, since = run.reducers[0], world.now
+        begin, others = Relay._reduce, [node for node in run.volunteers if node.host.reach != "open"][:4]
+
+        async def reduce(relay, link, offload):
+            def beat(turns):
+                if turns and not link.idle:
+                    link.ping()
+                    victim.loop.call_soon(beat, turns - 1)
+
+            try:
+                await begin(relay, link, offload)
+            finally:
+                beat(8 * (relay._mesh.me == victim.name))
+
+        with patch.object(Relay, "_reduce", reduce):
+            put_on_probation(run, victim)
+            world.await_rounds(2)
+            assert world.sent("receipt", by=victim, since=since)
+            assert not world.sent("complaint", since=since)
+            for node in others:
+                node.odd = True
+                world.instead_of(node, "signed", hang_up_on(victim), times=float("inf"))
+            put_on_probation(run, victim)
+            world.until(lambda: world.sent("reroute", since=since))
+        assert not world.events("banned")
+
+
+def hang_up_on(node):
+    return lambda stream, parts: stream.reset() if stream.remote == node.name else stream.transmit(parts)
 
 
 async def refuse(node):

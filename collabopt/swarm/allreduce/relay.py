@@ -17,7 +17,7 @@ from collabopt.swarm.allreduce.mesh import Mesh
 from collabopt.swarm.allreduce.reducer import Findings, Group, Reducer
 from collabopt.swarm.environment import Offload
 from collabopt.swarm.rpc.link import Link, Payload, PeerError
-from collabopt.swarm.timeouts import PATIENCE, TICK
+from collabopt.swarm.timeouts import PATIENCE
 
 log = logging.getLogger(__name__)
 
@@ -72,28 +72,17 @@ class Relay:
         except* PeerError as errors:
             log.info("This peer gives up the part that it was reducing: %s", first_leaf(errors))
             self.reducer.close()
+            if link is not None:
+                self._mesh.abandon(link, 0.0)
         finally:
             self._combiner.free()
-            if link is not None and not link.idle:  # its heartbeats alone would look like withholding
-                self._mesh.abandon(link, 0.0)
 
     def _give_receipt(self, link: Link, index: int) -> None:
         statement = signatures.received(self._plan, index, link.remote)
         link.send(Receipt(chunk=index, signature=self._signer.sign(statement)))
 
     async def _reduce(self, link: Link, offload: Offload) -> None:
-        working = asyncio.create_task(self._report_working(link))
-        try:
-            await self._send_results(link, offload)
-        finally:
-            working.cancel()
-
-    async def _report_working(self, link: Link) -> None:
-        while self._on_probation:
-            await asyncio.sleep(TICK / 2)
-            link.send(Working())
-
-    async def _send_results(self, link: Link, offload: Offload) -> None:
+        link.with_heartbeat = Working() if self._on_probation else None
         for position, index in enumerate(self._share):
             await self._answered.until(lambda: len(self._unanswered) < MAX_UNANSWERED)
             inputs = self._unanswered[index] = await self._take(position)
@@ -105,6 +94,8 @@ class Relay:
             statement = signatures.reduced(self._plan, index, digest_of([result]), absent, of)
             link.send(Reduced(absent=absent, inputs=of, signature=self._signer.sign(statement)))
             link.send(result)
+            if index == self._share[-1]:
+                link.with_heartbeat = None
             await asyncio.sleep(0)
 
     async def _take(self, position: int) -> list[Input]:

@@ -25,7 +25,7 @@ from collabopt.swarm.timeouts import LONGEST_SILENCE, PATIENCE
 
 MAX_CLAIM_BYTES = 8 << 10
 IDLE_HEARTBEATS = 3
-"""So many in a row show that a volunteer on probation runs and does not reduce. One at work sends one."""
+"""So many in a row show that a volunteer on probation runs and does not reduce. Work allows two."""
 
 
 @dataclass(frozen=True)

@@ -101,7 +101,8 @@ class Rounds:
         for attempt in self._attempt, self._last:
             if attempt and attempt.number == complaint.attempt and member in attempt.seats:
                 self._volunteers.note_complaint(attempt, member, complaint, now())
-        if complaint.lacks is None and (attempt := self._current(member, complaint.attempt)):
+        leaves = complaint.lacks is None and complaint.receipt is None
+        if leaves and (attempt := self._current(member, complaint.attempt)):
             # If its stream never opened, nothing else would stop the volunteer waiting for it.
             for other, seat in attempt.seats.items() if member in attempt.seats else ():
                 if seat.reduces == (attempt.seats[member].group, complaint.lane) and other is not member:

@@ -40,7 +40,7 @@ FREE_TIMES_DIRECT = 2
 
 @dataclass
 class _Conduct:
-    """Of a volunteer on probation, which ends with a good lane and no strikes."""
+    """Of a volunteer on probation, which ends once it has kept a lane and has no strikes."""
 
     strikes: float = 0.0
     owed_audits: int = 0
@@ -198,7 +198,7 @@ class Volunteers:
                 if conduct := self._conduct.get(member.account):
                     conduct.owed_audits -= member.id in attempt.suspects
                     conduct.strikes = max(conduct.strikes - 1 / FORGIVING_ROUNDS, 0.0)
-                    if not conduct.strikes:
+                    if not conduct.strikes and (member in attempt.on_probation or plan.carried):
                         del self._conduct[member.account]
                 continue
             member.good_rounds = 0

@@ -57,6 +57,8 @@ class Link(ABC):
     """Until then `round_trip` is that of the greeting, which may have queued behind other links' data."""
     heartbeats_in_a_row = 0
     """Since the last other frame that was read. A stream keeps its order, so no delay can raise it."""
+    with_heartbeat: Message | None = None
+    """Follows each that we send, in the same turn of the loop."""
     bytes_sent = 0
     _asked_at: float | None = None
 
@@ -147,7 +149,9 @@ class WireLink(Link):
             self._write(Kind.MESSAGE, frame.packed, isinstance(frame, _BEFORE_A_CHUNK))
 
     def ping(self) -> None:
-        self._write(Kind.PING, b"")
+        self._write(Kind.PING, b"", more=self.with_heartbeat is not None)
+        if self.with_heartbeat is not None:
+            self.send(self.with_heartbeat)
 
     def _write(self, kind: Kind, body: Bytes, more: bool = False) -> None:
         self.bytes_sent += HEADER.size + len(body)
