@@ -128,6 +128,18 @@ def test_a_slow_uplink_sends_fewer_bits_and_still_counts():
         assert world.counted(slow, since) == span.rounds and span.round_seconds < 1.5 * usual.round_seconds
 
 
+def test_a_thin_uplink_is_given_time_for_the_acknowledgements_of_its_download():
+    """The simulator sends none. On a real link they made such a member a quarter late, until it sat out."""
+    with public_world(4, codec="auto", chunk=4096) as world:
+        world.open_run(3, up=4 * MBIT, batch_seconds=1)
+        slow = world.add_volunteer(up=0.4 * MBIT, batch_seconds=1)
+        world.until(lambda: (seat := world.commits[-1].plan.seat_of(slow.name)) and seat.codec == "int4")
+        world.await_rounds(3)
+        layout = slow.engine.method.spec.layouts[0]
+        sent = size_of(layout, "int4") + size_of(layout, "none") * 66 / 1448
+        assert 1 < world.commits[-1].plan.seconds / (sent / slow.host.up) < 1.3
+
+
 def test_the_member_whose_result_comes_last_still_counts_in_the_next_round():
     with public_world(4, target=8) as world:
         world.open_run(3, batch_seconds=0.05)

@@ -18,6 +18,8 @@ UPLOAD_FIRST_BYTES = 256 << 20
 """The most that a reducer holds so that a mean can lose a contributor."""
 SLACK_OF_PLAN = 0.05
 """Of the reducers' time. The slack goes by earlier rounds, which may have been far shorter, or none."""
+ACK_SHARE = 0.05
+"""Of a download's bytes, what TCP's acknowledgements take of the uplink: 66 for each packet of 1,448."""
 STAGGER_SHARE = 0.85
 """Of the time that a reducer's uplink needs for the results. With all of it, the link could run dry."""
 
@@ -95,10 +97,11 @@ def plan(
         for party, share in zip(parties, parts, strict=True)
         if share or party.listens
     )
-    ways = [
-        (up, up * (1 + party.guests), down if party.contributes else down * party.downloads)
-        for party, (up, down) in zip(remote, fitted.ways, strict=True)
-    ]
+    ways = []
+    for party, codec, (up, down) in zip(remote, fitted.codecs, fitted.ways, strict=True):
+        if codec != fitted.result_codec:  # so its uplink is thin beside what it receives
+            up += ACK_SHARE * given.sizes[fitted.result_codec].result / party.link.up
+        ways.append((up, up * (1 + party.guests), down if party.contributes else down * party.downloads))
     # No result leaves before the slowest upload has come, so the slowest of each direction add up.
     upload, shared_upload, download = map(max, zip((0.0, 0.0, 0.0), *ways, strict=True))
     slowest = given.both_ways(upload, download)
