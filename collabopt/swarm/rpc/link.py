@@ -149,7 +149,7 @@ class WireLink(Link):
             self._write(Kind.MESSAGE, frame.packed, isinstance(frame, _BEFORE_A_CHUNK))
 
     def ping(self) -> None:
-        self._write(Kind.PING, b"", more=self.with_heartbeat is not None)
+        self._write(Kind.PING, b"", self.with_heartbeat is not None)
         if self.with_heartbeat is not None:
             self.send(self.with_heartbeat)
 
