@@ -96,8 +96,11 @@ def main():
                 break
         if arguments.save:
             opt.save_checkpoint(arguments.save)  # every rank calls it, and the leader writes
-    dist.barrier()  # gloo can abort a process that exits straight after a collective on its tensors
+    peer.shutdown()
+    dist.barrier()
     dist.destroy_process_group()
+    # Under FSDP, gloo's threads outlive their group, and can abort a process while Python shuts down.
+    os._exit(0)
 
 
 if __name__ == "__main__":
