@@ -135,6 +135,11 @@ def two_lie(run, liars, lie):
     return chosen
 
 
+def hang_up_on(node):
+    """For `instead_of`. Frames to others go as usual."""
+    return lambda stream, parts: stream.reset() if stream.remote == node.name else stream.transmit(parts)
+
+
 def _heavy():
     """66 MB on links of 40 Mbit/s up and 100 down, with sizes and rates both at a sixty-third."""
     link = 40 * MBIT / 63, 100 * MBIT / 63

@@ -22,7 +22,7 @@ from collabopt.swarm.allreduce.relay import Relay
 from collabopt.swarm.allreduce.signatures import Signer
 from collabopt.swarm.rpc.link import PeerError
 from tests.sim.public import MBIT
-from tests.sim.scale import LIGHT, Scale, grouped_run, two_lie
+from tests.sim.scale import LIGHT, Scale, grouped_run, hang_up_on, two_lie
 
 CHANCE = "collabopt.swarm.allreduce.checks.audit_chance"
 SMALL_MODEL = Scale(
@@ -267,10 +267,6 @@ def test_nor_is_one_that_sends_a_heartbeat_in_every_turn_of_a_stalling_loop():
             put_on_probation(run, victim)
             world.until(lambda: world.sent("reroute", since=since))
         assert not world.events("banned")
-
-
-def hang_up_on(node):
-    return lambda stream, parts: stream.reset() if stream.remote == node.name else stream.transmit(parts)
 
 
 async def refuse(node):

@@ -14,7 +14,7 @@ from collabopt.swarm.rpc.link import WireLink
 from collabopt.swarm.rpc.probe import Bandwidth
 from tests.sim.public import MBIT
 from tests.sim.public_storms import FIRST_GROUPED_SEED, simulate_public
-from tests.sim.scale import LIGHT, Scale, grouped_run, two_lie
+from tests.sim.scale import LIGHT, Scale, grouped_run, hang_up_on, two_lie
 
 
 def without_a_failed_attempt(world, since):
@@ -188,11 +188,7 @@ def test_nor_can_one_that_hangs_up_on_it_under_a_mean(reconnects):
         run.until_grouped()
         accuser = next(node for node in run.volunteers if node.host.reach != "open")
         accuser.odd, victim = True, run.reducers[0]
-
-        def hang_up_on_one(stream, parts):
-            stream.reset() if stream.remote == victim.name else stream.transmit(parts)
-
-        world.instead_of(accuser, "signed", hang_up_on_one, times=float("inf"))
+        world.instead_of(accuser, "signed", hang_up_on(victim), times=float("inf"))
         for _ in range(10):
             if reconnects:  # so that it always seems a newcomer
                 world.cut(accuser, run.organiser)
