@@ -79,6 +79,7 @@ def load_model(files: Files, name: str, dtype: torch.dtype) -> Any:
                 config=config,
                 dtype=dtype,
                 use_safetensors=True,
+                use_kernels=False,  # or on a GPU it would fetch compiled code from the hub, and run it
                 local_files_only=True,
                 output_loading_info=True,
             )

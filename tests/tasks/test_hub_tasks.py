@@ -126,6 +126,12 @@ def test_a_repository_cannot_bring_code_or_point_elsewhere(hub, tmp_path):
     assert not [path for path in (tmp_path / "out").iterdir() if b"planted" in path.read_bytes()]
 
 
+@pytest.mark.parametrize("from_scratch", [False, True])
+def test_no_kernels_from_the_hub_take_the_place_of_torchs(hub, from_scratch):
+    model = {"name": "someone/tiny", "from_scratch": from_scratch}
+    assert not job_for("causal-lm", model=model, data=FROM_HUB).build_model().eval().train().use_kernels
+
+
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
