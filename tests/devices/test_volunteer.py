@@ -147,10 +147,11 @@ def test_nccl_is_aborted_before_anything_waits_for_a_rank_that_has_gone(tmp_path
     monkeypatch.setattr(sys, "executable", str(rank))
     monkeypatch.setattr(ranks, "dist", group := mock.Mock())
     monkeypatch.setattr(ranks, "nccl_aborter", lambda *_: lambda: group.abort(alive=child.poll() is None))
-    with mock.patch.dict("os.environ"), ExitStack() as cleanup:
+    with mock.patch.dict("os.environ") as env, ExitStack() as cleanup:
         followers = ranks.Followers([assignment(tmp_path, "cuda:1", rank=1, ranks=2)], cleanup)
         [child] = followers._children
         followers.meet(assignment(tmp_path, "cuda:0", ranks=2))
+        assert env["TORCH_NCCL_ASYNC_ERROR_HANDLING"] == "2", "or the watchdog would abort the leader"
         if dies:
             child.kill()
             eventually(lambda: group.abort.called)
@@ -187,6 +188,29 @@ def test_a_node_on_nccl_ends_promptly(tmp_path, ending):
             with pytest.raises(NodeError):
                 trainer.step(opt)
     assert not dist.is_initialized()
+
+
+@pytest.mark.gpu
+@needs_cuda
+def test_the_batch_fits_a_card_and_shrinks_when_the_card_fills(tmp_path, caplog):
+    run_file = RUN.replace(b"width: 16", b"width: 512").replace(b"context: 16", b"context: 1024")
+    run_file = run_file.replace(b"target_batch_size: 8", b"target_batch_size: 65536")
+    job, whole = Job(parse_run_file(run_file, "run.yaml")), torch.cuda.mem_get_info()[1]
+    with ExitStack() as cleanup:
+        cleanup.callback(torch.cuda.set_per_process_memory_fraction, 1.0)
+        torch.cuda.empty_cache()
+        torch.cuda.set_per_process_memory_fraction(2e9 / whole)
+        trainer = trainer_for(assignment(tmp_path, "cuda:0", run_file))
+        assert 4 <= (fitted := trainer.batch_size) < job.run.largest_batch
+        kind, options = job.method()
+        options |= {"peer": cleanup.enter_context(Peer()), "run_id": "poems"}
+        opt = cleanup.enter_context(kind(trainer.model, trainer.optimizer, **options))
+        first = trainer.step(opt)
+        assert trainer.batch_size == fitted
+        torch.cuda.empty_cache()
+        torch.cuda.set_per_process_memory_fraction(0.8e9 / whole)
+        assert trainer.step(opt) == pytest.approx(first, rel=0.05)
+    assert trainer.batch_size < fitted and "cuda:0 is out of memory" in caplog.text
 
 
 def test_the_cuda_image_has_a_compiler_and_the_service_the_hubs_token():

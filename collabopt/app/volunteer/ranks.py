@@ -30,6 +30,13 @@ from collabopt.node.faults import NodeError
 from collabopt.optim.ddp.optimizer import DDPOptimizer
 
 _READY = b"ready\n"
+_WATCHDOG = {
+    "TORCH_NCCL_ASYNC_ERROR_HANDLING": "2",
+    "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",
+    "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "0",
+}
+"""When a rank dies inside NCCL, torch's watchdog is to end the collectives at once. By default it waits a
+minute for a dump, and then aborts the process before the leader can save or say why."""
 
 
 class Followers:
@@ -113,6 +120,7 @@ def _form_group(assignment: Assignment, store: Path) -> None:
     """On loopback alone: the ranks trust whatever connects to them."""
     for backend in ("GLOO", "NCCL"):
         os.environ[f"{backend}_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+    os.environ.update(_WATCHDOG)
     # Meetings go through gloo, where a dead rank is an error and a signal is heard.
     backend = "cpu:gloo,cuda:nccl" if assignment.device.startswith("cuda") else "gloo"
     with _stdout_on_stderr():  # some builds of gloo announce themselves there
