@@ -34,7 +34,7 @@ def play(run_file, folder, *, epochs, patience=PATIENCE, tell=lambda news: None,
         invitations = {name: terminals.paste("owner", "collabopt invite", server) for name in hosts}
         lines = {name: invitation.ends().prints() for name, invitation in invitations.items()}
         lines = {name: line.replace(" join ", f" join {data} ") for name, line in lines.items()}
-        lines["node"] = lines["node"].replace(" join ", " join --nproc 2 ")
+        lines["node"] = lines["node"].replace(" join ", " join --nproc 2 --device cpu ")
         volunteers = {name: terminals.paste(name, lines[name], hosts[name]) for name in hosts}
         for name, volunteer in volunteers.items():
             volunteer.says(COUNTED)

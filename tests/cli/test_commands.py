@@ -250,7 +250,7 @@ def test_a_node_trains_by_diloco_and_the_owner_keeps_the_schedule_without_traini
 ):
     method = "method: {name: diloco, sync_every: 4}\nschedule: {name: linear}\nstop: {epochs: 3}\n"
     owner = create(RUN + method, "--json", "--checkpoint-dir", "saved")
-    terminals.run("ann", "join", owner.prints()["invite"], "--nproc", 2).ends()
+    terminals.run("ann", "join", owner.prints()["invite"], "--nproc", 2, "--device", "cpu").ends()
     owner.says("has finished")
     state = checkpoint_file.read(tmp_path / "saved" / "epoch-00000003.safetensors")
     assert state["run"]["scheduler"]["last_epoch"] == 3 * 4

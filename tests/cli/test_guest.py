@@ -88,6 +88,7 @@ def test_a_node_pauses_by_hand_and_on_battery_and_keeps_its_identity_and_its_cre
     laptop = Laptop(tmp_path, "01T12:00")
     (token := tmp_path / "token").write_text(run.token())
     flags = f"--token-file {token} --nproc 2 --pause-on-battery --low-priority --stop-after 8h --json"
+    flags += " --device cpu"
     node = run.terminals.paste("ann", f"collabopt join {run.invite} {flags}", laptop)
     lowered = set()
 

@@ -61,6 +61,7 @@ class Supervisor:
         environment = os.environ | {
             "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
             "TMPDIR": str(self._folder),
+            "CUDA_VISIBLE_DEVICES": "",  # They train on the CPU, and torch would still open the card.
             "OMP_NUM_THREADS": "1",  # The processes outnumber most machines' cores.
         }
         log = self._folder / f"{name}.log"
