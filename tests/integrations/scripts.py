@@ -26,6 +26,8 @@ from collabopt.integrations import transformers as for_trainer
 from tests.integrations.task import BATCH, RATE, WARMUP, Net, dataset, make_optimizer, make_scheduler
 
 ROUNDS = []
+HALVES = {"bf16": "bf16-mixed", "fp16": "16-mixed"}
+"""With Lightning's names for them."""
 
 
 def ranks():
@@ -45,6 +47,7 @@ def own_optimizer(recipe, model):
     """What the script gives its framework."""
     if recipe.way != "direct":
         return make_optimizer(model)
+    model.to(recipe.device)
     options = {"batch_size_per_step": BATCH * recipe.accumulate, **swarm_options(recipe)}
     kind = collabopt.DDPOptimizer if ranks() > 1 else options.pop("inner", collabopt.CollaborativeOptimizer)
     return kind(model, make_optimizer(model), **options)
@@ -65,8 +68,9 @@ def build_trainer(recipe, model, optimizer=None, **arguments):
         warmup_steps=WARMUP,
         max_grad_norm=recipe.clip or 0,
         bf16=recipe.precision == "bf16",
+        fp16=recipe.precision == "fp16",
         logging_steps=1,
-        use_cpu=True,
+        use_cpu=recipe.device == "cpu",
         disable_tqdm=True,
         **{
             "save_strategy": "steps" if recipe.save_at else "no",
@@ -102,9 +106,9 @@ def with_trainer(recipe, model):
 
 
 def with_accelerate(recipe, model):
-    precision = "bf16" if recipe.precision == "bf16" else "no"
+    precision = recipe.precision if recipe.precision in HALVES else "no"
     accelerator = Accelerator(
-        cpu=True, gradient_accumulation_steps=recipe.accumulate, mixed_precision=precision
+        cpu=recipe.device == "cpu", gradient_accumulation_steps=recipe.accumulate, mixed_precision=precision
     )
     if recipe.precision == "scaled":
         accelerator.scaler = torch.amp.GradScaler("cpu")
@@ -180,7 +184,7 @@ def build_lightning(recipe, **arguments):
     scaled.forward_context = torch.enable_grad  # scaling alone, so that fp32 stays the reference
     return lightning.Trainer(
         **{
-            "accelerator": "cpu",
+            "accelerator": recipe.device,
             "devices": ranks(),
             "strategy": "ddp" if ranks() > 1 else "auto",
             **arguments,
@@ -188,7 +192,7 @@ def build_lightning(recipe, **arguments):
         max_steps=recipe.steps,
         accumulate_grad_batches=recipe.accumulate,
         gradient_clip_val=recipe.clip,
-        precision="bf16-mixed" if recipe.precision == "bf16" else None,
+        precision=HALVES.get(recipe.precision),
         plugins=[scaled] if recipe.precision == "scaled" else [],
         callbacks=[saving, LearningRateMonitor()],
         logger=CSVLogger(recipe.folder),
@@ -211,9 +215,9 @@ def train(recipe):
     model, warnings = Net(recipe), StringIO()
     logging.getLogger("collabopt").addHandler(logging.StreamHandler(warnings))
     swarm, logs = globals()[f"with_{recipe.framework}"](recipe, model)
-    outcome = SimpleNamespace(
-        weights=model.state_dict(), batches=model.batches, dtypes=model.dtypes, logs=logs
-    )
+    weights = {name: tensor.cpu() for name, tensor in model.state_dict().items()}
+    outcome = SimpleNamespace(weights=weights, batches=model.batches, dtypes=model.dtypes, logs=logs)
+    outcome.devices = model.devices
     outcome.warnings, outcome.rounds = warnings.getvalue(), ROUNDS
     if swarm is not None:
         outcome.epoch, outcome.alive = swarm.local_epoch, swarm.is_alive()

@@ -29,6 +29,8 @@ class Recipe:
     clip: float | None = None
     precision: str = "fp32"
     """With "scaled", a GradScaler, which sees an overflow in the second batch."""
+    device: str = "cpu"
+    loss_factor: float = 1.0
     batch_norm: bool = False
     save_at: int | None = None
     resume_from: int | None = None
@@ -41,13 +43,15 @@ class Net(nn.Module):
         self.layers = make_model(recipe.seed)
         self.layers[0].bias.requires_grad_(False)
         self.overflows, self.batches, self.dtypes = recipe.precision == "scaled", 0, set()
+        self.devices, self.factor = set(), recipe.loss_factor
 
     def forward(self, inputs, labels):
         outputs = self.layers(self.norm(inputs))
-        loss = nn.functional.mse_loss(outputs.to(labels.dtype), labels)
+        loss = nn.functional.mse_loss(outputs.to(labels.dtype), labels) * self.factor
         if self.training:
             self.batches += 1
             self.dtypes.add(outputs.dtype)
+            self.devices.add(outputs.device.type)
         return {"loss": loss * 1e38 if self.overflows and self.batches == 2 else loss}
 
 

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import collabopt
+from tests.codecs.codec_cases import needs_cuda
 from tests.integrations.stage import node, process
 from tests.integrations.task import (
     FRAMEWORKS,
@@ -86,6 +87,36 @@ def test_with_a_round_for_each_step_nothing_changes(stage, recipe, way):
     assert_close(swarm.weights, plain.weights)
     assert swarm.epoch == 7
     assert held_out_loss(recipe, swarm.weights) != held_out_loss(recipe)
+
+
+@pytest.mark.gpu
+@needs_cuda
+@pytest.mark.parametrize("way", ["collaborate", "direct"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+def test_nor_does_anything_change_on_a_gpu(stage, recipe, dtype, way):
+    precision = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}[dtype]
+    recipe = replace(recipe, steps=12, clip=0.05, swarm={"target_batch_size": 8})
+    recipe = replace(recipe, device="cuda", precision=precision)
+    if way == "direct":
+        # As with a fused optimizer, Lightning will not clip, and an overflow moves the others' schedules.
+        recipe = replace(recipe, clip=None, loss_factor=1 / 64)
+    plain, swarm = stage.run(
+        alone(recipe, way="plain", folder=recipe.folder / "plain"), alone(recipe, way=way)
+    )
+    assert (swarm.devices, swarm.dtypes) == ({"cuda"}, {dtype})
+    assert_close(swarm.weights, plain.weights)
+    assert held_out_loss(recipe, swarm.weights) < held_out_loss(recipe)
+
+
+@pytest.mark.gpu
+@needs_cuda
+@pytest.mark.parametrize("method", METHODS)
+def test_a_peer_on_a_gpu_resumes_bit_for_bit(stage, recipe, method):
+    recipe = replace(recipe, device="cuda", rounds=4, save_at=6, swarm=METHODS[method])
+    (whole,) = stage.run(alone(recipe))
+    (resumed,) = stage.run(alone(recipe, resume_from=6))
+    assert_identical(whole.weights, resumed.weights)
+    assert (resumed.epoch, resumed.batches, resumed.devices) == (4, whole.batches - 6, {"cuda"})
 
 
 def test_a_batch_that_overflows_is_left_out(stage, recipe):

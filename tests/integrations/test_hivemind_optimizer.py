@@ -31,6 +31,7 @@ from collabopt import (
     StateError,
 )
 from collabopt.optim.engine.driver import while_waiting
+from tests.codecs.codec_cases import needs_cuda
 from tests.integrations import stock_hivemind as stock
 from tests.net.contract.networks import LOOPBACK, closed_port, has_ended, running, unknown_peer_id
 from tests.support.ddp_node import adam, halving, weights, with_buffers
@@ -112,6 +113,21 @@ def test_alone_it_equals_plain_pytorch_and_resumes_exactly(node, offload):
         assert (opt.local_epoch, opt.state_version) == (3, version + 1)
     assert_identical(*futures)
     assert futures[0]["epoch"] == 4 and futures[0]["optimizer"]["groups"][0]["lr"] == 0.025
+
+
+@pytest.mark.gpu
+@needs_cuda
+@pytest.mark.parametrize("offload", [False, True])
+@alone
+def test_on_a_gpu_it_equals_plain_pytorch_and_gives_its_state(node, offload):
+    model, plain, late = (make_model(seed).cuda() for seed in (0, 0, 1))
+    first = join(node, model, momentum(model), offload_optimizer=offload)
+    train_to(3, model, first)
+    assert_close(model, plain_training(plain, momentum(plain), [[(seed, 8)] for seed in range(3)]))
+    peer = collabopt.Peer(first.addresses, client_mode=True)
+    second = join(node, late, momentum(late), offload_optimizer=offload, join_only=True, peer=peer)
+    assert_identical(model, late)
+    assert_identical(first.state_dict(), second.state_dict())
 
 
 @alone

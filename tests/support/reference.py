@@ -22,8 +22,8 @@ def make_batch(seed, size):
 
 def loss_of(model, seed, size):
     inputs, targets = make_batch(seed, size)
-    dtype = next(model.parameters()).dtype
-    return nn.functional.mse_loss(model(inputs.to(dtype)), targets.to(dtype))
+    like = next(model.parameters())
+    return nn.functional.mse_loss(model(inputs.to(like)), targets.to(like))
 
 
 def feed(model, optimizer, seed, size):
