@@ -297,7 +297,9 @@ class Sync(Record):
     overrules: Head | None = None
     """Your own head, which is further on but has no trusted peer behind it."""
     carriers: Annotated[tuple[Contact, ...], Field(fail_fast=True, max_length=MAX_CARRIERS)] = ()
-    """Volunteers that pass on the bytes, so that the donors need give only their digests."""
+    """Volunteers that pass on the state and the commits, so that the donors send each only once."""
+    keys: Annotated[tuple[Key, ...], Field(fail_fast=True, max_length=9)] = ()
+    """The coordinator's and the donors'. What a carrier gives must be signed with one."""
 
 
 class Resync(Record):
@@ -354,6 +356,8 @@ class Commit(Record):
     """The seats of the contributors that were cut off."""
     whole: Whole | None = None
     """For a member that holds an excerpt of the plan."""
+    signature: Signature | None = None
+    """Where volunteers carry, the coordinator's, which they pass on with the commit."""
 
 
 class Delivered(Record):
@@ -529,6 +533,8 @@ class Manifest(Record):
     head: Head
     header: bytes
     digests: Annotated[tuple[Digest, ...], Field(fail_fast=True)]
+    signature: Signature | None = None
+    """Where volunteers carry, the donor's."""
 
 
 class Want(Record):
@@ -542,7 +548,7 @@ class Fetch(Record):
     type: Literal["fetch"] = "fetch"
     after: Head
     bare: bool = False
-    """With each result's digests in place of its chunks, which a carrier gives."""
+    """With each result's digests in place of its chunks. A carrier too then sends the commits."""
 
 
 class Carry(Record):
@@ -550,7 +556,8 @@ class Carry(Record):
 
     type: Literal["carry"] = "carry"
     donor: PeerId
-    head: Head
+    head: Head | None
+    """With none, send the `Manifest` of the newest that you hold."""
 
 
 class Logged(Record):
@@ -561,6 +568,7 @@ class Logged(Record):
     digest: Digest
     figures: Figures = Field(default_factory=dict)
     chunks: Annotated[tuple[Digest, ...], Field(fail_fast=True)] = ()
+    signature: Signature | None = None
 
 
 class LogEnd(Record):

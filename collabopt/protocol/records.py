@@ -219,7 +219,7 @@ class Plan(Record):
 
     def excerpt(self, peer_id: str) -> "Plan":
         """That member's seat, its reducers' and those that it reduces for: no more in a larger run."""
-        if len(self.seats) <= SMALL_RUN:
+        if self.whole is None and len(self.seats) <= SMALL_RUN:
             return self
         seats = [*self.reducers_of(0)]
         if own := self.seat_of(peer_id):
@@ -227,6 +227,15 @@ class Plan(Record):
             seats += self.members_of(own.reduces[0]) if own.reduces else ()
         places = sorted({self._places[seat.contact.id] for seat in seats})
         return self._with(seats=tuple(self.seats[place] for place in places), whole=self.summary)
+
+    @cached_property
+    def outline(self) -> "Plan":
+        """What all its excerpts have in common, and so what any member can pass on."""
+        return self.excerpt("")
+
+    def concerning(self, peer_id: str, amended: Iterable[Seat]) -> tuple[Seat, ...]:
+        """Those seats that a member with an excerpt is told of: its own, and the outline's."""
+        return tuple(s for s in amended if s.contact.id == peer_id or self.outline.seat_of(s.contact.id))
 
     def amended(self, seats: Iterable[Seat], whole: Whole | None = None) -> "Plan":
         """The plan as it was carried out, with these seats in place of those of the same members."""

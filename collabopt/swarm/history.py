@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import islice
 
+from collabopt.protocol.messages import Logged
 from collabopt.protocol.records import Head, Plan, digest_of
 from collabopt.swarm.rpc.link import Payload
 
@@ -44,10 +45,22 @@ class Entry:
     figures: dict[str, float] = field(default_factory=dict)
     stored_head: Head | None = None
     """From a write-ahead log, which keeps too little of a plan to work the head out again."""
+    signature: bytes | None = None
+    """The coordinator's, where volunteers carry."""
 
     @cached_property
     def head(self) -> Head:
         return self.stored_head or self.plan.head_after(self.digest)
+
+    def logged(self, plan: Plan, chunks: tuple[bytes, ...] = ()) -> Logged:
+        """For a peer that has missed it, with so much of its plan."""
+        return Logged(
+            plan=plan, digest=self.digest, figures=self.figures, chunks=chunks, signature=self.signature
+        )
+
+    @classmethod
+    def of(cls, logged: Logged, result: Result, cost: Cost) -> "Entry":
+        return cls(logged.plan, logged.digest, result, cost, logged.figures, signature=logged.signature)
 
     def chunk_digests(self) -> tuple[bytes, ...]:
         """The first call hashes the result: take it off the loop."""

@@ -97,7 +97,7 @@ class Member:
                 self._throttle.for_download,
             )
             self._dispatcher.carrier = Carrier(
-                self._tasks, self._dispatcher.reach, self._donor_named, history, self._sync.is_behind
+                self._tasks, env.offload, self._dispatcher.reach, self._donor_named, history, sync.is_behind
             )
         self.record = env.record or RunRecord()
         self._keeper = RecordKeeper(self.record, self._connections, self._sync.head if self._sync else None)

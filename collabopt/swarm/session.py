@@ -427,7 +427,9 @@ class Session:
                 new - old for new, old in zip(self._mesh.traffic(), attempt.traffic, strict=True)
             )
             cost = Cost(now() - attempt.began, sent, received, self._link.remote)
-            self._sync.committed(Entry(plan, commit.digest, exchange.result, cost, commit.figures))
+            self._sync.committed(
+                Entry(plan, commit.digest, exchange.result, cost, commit.figures, signature=commit.signature)
+            )
 
     def _on_abort(self, abort: Abort) -> None:
         log.info(

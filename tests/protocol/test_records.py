@@ -136,6 +136,18 @@ def test_a_commit_id_depends_on_every_field_of_the_plan(field, other):
     assert plan.head_after(bytes(16)).id != PLAN.head_after(bytes(16)).id
 
 
+def test_every_member_of_a_crowd_comes_to_the_same_outline_of_a_commit():
+    volunteers = [seat(f"v{number}", share=0) for number in range(40)]
+    planned = changed(PLAN, seats=(seat("a"), seat("b"), *volunteers))
+    amended = [changed(planned.seat_of(name), missed=((0, 1),)) for name in ("b", "v3")]
+    plan = planned.amended(amended)
+    assert plan.outline.seats == plan.seats[:2] and plan.outline.id == plan.id
+    for name in "v0", "v3":
+        held = planned.excerpt(name).amended(plan.concerning(name, amended), plan.summary)
+        assert held.seat_of(name) == plan.seat_of(name)
+        assert held.outline.packed == plan.outline.packed
+
+
 def test_a_commit_id_depends_on_the_result_and_the_order_of_summing():
     commits = [(PLAN, bytes(16)), (PLAN, b"\1" * 16), (changed(PLAN, seats=PLAN.seats[::-1]), bytes(16))]
     assert len({plan.head_after(digest).id for plan, digest in commits}) == 3

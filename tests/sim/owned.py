@@ -6,27 +6,22 @@ from random import Random
 from unittest.mock import patch
 
 from collabopt.admission import Charter, Gate, OwnerKey, RevocationList, Token
-from collabopt.admission.keys import KEY_BYTES
+from collabopt.admission.keys import KEY_BYTES, is_signed
 from collabopt.protocol.framing import HEADER, Kind, parse_message
+from collabopt.swarm.allreduce import signatures
 from collabopt.swarm.environment import Environment
 from tests.sim.recipe import RUN_ID
 from tests.sim.seeds import Storm, draw_limits, draw_recipe
-from tests.sim.world import World
+from tests.sim.world import World, frame_name
 
 RUN_FILE = b"task: simulated\n"
 DAY = 86_400
-LEADERS_ONLY = {
-    "answer",
-    "roster",
-    "sync",
-    "resync",
-    "call",
-    "start",
-    "commit",
-    "abort",
-    "manifest",
-    "logged",
+LEADERS_ONLY = {"answer", "roster", "sync", "resync", "call", "start", "commit", "abort"}
+SIGNED_BY_LEADERS = {
+    "manifest": signatures.pinned,
+    "logged": lambda logged: signatures.committed(logged.plan, logged.digest, logged.figures),
 }
+"""Others may pass these on. With each, what is signed."""
 
 
 class Shameless(Gate):
@@ -53,6 +48,7 @@ class OwnedWorld(World):
         self.charter = Charter.sign(self.key, RUN_ID, RUN_FILE, admission=admission)
         self.revocations = RevocationList(self.charter.run)
         self.gates, self.trusted, self.pretenders = {}, set(), set()
+        self._leaders_secrets = set()
         self._dawn = time.time()
         # A commit that reached only contributors is given up.
         self.referee.splits_excused = True
@@ -70,6 +66,17 @@ class OwnedWorld(World):
     def _environment(self, host, *rest):
         env = Environment(host, *rest)
         return replace(env, gate=self.gates[host.id], wall_clock=lambda: self._dawn + env.wall_clock())
+
+    def _tap(self, stream, parts):
+        name, sender = frame_name(parts), stream.host.id
+        if sender in self.trusted:
+            self._leaders_secrets.add(self.nodes[sender].member._env.secret)
+        elif name in SIGNED_BY_LEADERS and sender not in self.pretenders:
+            message = parse_message(parts[1])
+            signed = SIGNED_BY_LEADERS[name](message), message.signature or b""
+            if not any(is_signed(signatures.Signer(s).public, *signed) for s in self._leaders_secrets):
+                self.timeline.fail(f"{sender} has sent a {name} that no trusted peer signed")
+        super()._tap(stream, parts)
 
     def check_roles(self):
         leaders = {frame.sender for frame in self.frames if frame.name in LEADERS_ONLY}

@@ -10,6 +10,7 @@ from collabopt.peer import handle_of
 from collabopt.swarm.allreduce.carried import LaneFeed
 from collabopt.swarm.coordinator import groups
 from collabopt.swarm.sync.carrier import Carrier
+from collabopt.swarm.sync.donor import Donor
 from tests.support.reference import assert_identical
 from tests.support.swarms import together
 from tests.swarm.test_real_owned_run import new_run  # noqa: F401
@@ -77,6 +78,10 @@ def test_the_mean_is_exact_through_volunteers_and_a_newcomer_loads_through_them(
     assert_as_plain_pytorch(members[0].model)
     assert_identical(*(member.model for member in (*members, add_newcomer())))
     assert carried
+    pins, serve_state = [], Donor.serve
+    monkeypatch.setattr(Donor, "serve", lambda *args: pins.append(args[2]) or serve_state(*args))
+    assert_identical(members[0].model, add_newcomer().model)
+    assert not pins, "the second has the signed manifest from a carrier too"
 
 
 def test_it_is_exact_too_where_volunteers_only_pass_the_result_on(start, monkeypatch):

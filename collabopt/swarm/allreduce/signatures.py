@@ -1,16 +1,16 @@
-"""What members sign in a round in groups, so that a false chunk can be pinned on one of them.
+"""What members sign, so that volunteers can pass it on, and a false chunk can be pinned on one of them.
 
-Each statement names the plan, whose id covers the run's history, the attempt and every member's key.
+A round's statements name the plan, whose id covers the run's history, the attempt and every member's key.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import msgpack
 from blake3 import blake3
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from collabopt.admission.keys import is_signed
-from collabopt.protocol.messages import Sealed, Shown
+from collabopt.protocol.messages import Manifest, Sealed, Shown
 from collabopt.protocol.records import Plan, Seat, digest_of
 from collabopt.swarm.allreduce.combine import Input
 from collabopt.swarm.rpc.link import Payload
@@ -69,6 +69,17 @@ def sealed(plan: Plan, chunk: int, digest: bytes) -> bytes:
 def carried(plan: Plan, chunk: int, digest: bytes, seal: bytes) -> bytes:
     """A volunteer's, over what it gives to its group as the round's result."""
     return _statement("carried", plan, chunk, digest, seal)
+
+
+def committed(outline: Plan, digest: bytes, figures: Mapping[str, float]) -> bytes:
+    """The coordinator's, over all that a replica applies. `digest` is that of the chunks' digests."""
+    return _statement("committed", outline, digest_of([outline.packed]), digest, sorted(figures.items()))
+
+
+def pinned(manifest: Manifest) -> bytes:
+    """A donor's, over its snapshot."""
+    contents = digest_of([manifest.header]), digest_of(manifest.digests)
+    return bytes(msgpack.packb(["collabopt", 1, "pinned", manifest.head.packed, *contents]))
 
 
 def inputs_digest(inputs: Sequence[Input] | Sequence[Shown]) -> bytes:

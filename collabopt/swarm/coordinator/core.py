@@ -89,10 +89,11 @@ class Coordinator:
         self._comparing = asyncio.Semaphore(COMPARISONS)
         term = connections.env.random.getrandbits(48)
         self._seating = Seating(self._table, connections)
-        self._loading = Loading(self._table, self._seating, connections.env.random)
-        self._volunteers = Volunteers(self._table, Signer(connections.env.secret))
+        signer = Signer(connections.env.secret)
+        self._loading = Loading(self._table, self._seating, connections.env.random, signer.public)
+        self._volunteers = Volunteers(self._table, signer)
         self._rounds = Rounds(
-            self._table, self._seating, self._volunteers, connections.me, first_attempt=term
+            self._table, self._seating, self._volunteers, signer, connections.me, first_attempt=term
         )
         self.status = StatusServer(
             self._table, self._rounds, term, lambda: self.spec, lambda: [c.id for c in self._awaited]

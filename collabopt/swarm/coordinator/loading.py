@@ -26,10 +26,12 @@ CARRIERS_GAIN = 1.5
 class Loading:
     """Where volunteers carry, a crowd loads in turns: the reachable first, who then carry for others."""
 
-    def __init__(self, table: MemberTable, seating: Seating, random: Random) -> None:
+    def __init__(self, table: MemberTable, seating: Seating, random: Random, key: bytes) -> None:
+        """Commits are signed with `key`."""
         self._table = table
         self._seating = seating
         self._random = random
+        self._key = key
 
     def tell_head(self, head: Head | None, spec: RunSpec | None, period: float) -> None:
         table = self._table
@@ -61,7 +63,13 @@ class Loading:
                 other.carries_until = max(other.carries_until, member.guest_until)
             contacts = tuple(other.open_contact for other in others if other.open_contact)
             donors = self._pick_donors(holders, member, in_order=bool(contacts))
-            member.link.send(Sync(head=head, donors=donors, overrules=overruled, carriers=contacts))
+            keys = self._keys_of(donors) if contacts else ()
+            member.link.send(
+                Sync(head=head, donors=donors, overrules=overruled, carriers=contacts, keys=keys)
+            )
+
+    def _keys_of(self, donors: Sequence[Contact]) -> tuple[bytes, ...]:
+        return tuple(dict.fromkeys([self._key, *(self._table.members[each.id].join.key for each in donors)]))
 
     def _outdo_the_donor(self, carriers: Sequence[MemberState]) -> bool:
         """A few on thin uplinks would be slower than it is, and late in their own rounds."""

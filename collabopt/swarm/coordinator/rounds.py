@@ -24,8 +24,9 @@ from collabopt.protocol.messages import (
     Start,
 )
 from collabopt.protocol.news import Phase, Prospect
-from collabopt.protocol.records import SMALL_RUN, Head, Plan
+from collabopt.protocol.records import SMALL_RUN, Head, Plan, Seat
 from collabopt.protocol.spec import RunSpec
+from collabopt.swarm.allreduce import signatures
 from collabopt.swarm.coordinator import planner
 from collabopt.swarm.coordinator.attempt import Attempt, Backlog
 from collabopt.swarm.coordinator.groups import ALIKE
@@ -57,11 +58,18 @@ class Rounds:
     """One attempt at a time, until one commits."""
 
     def __init__(
-        self, table: MemberTable, seating: Seating, volunteers: Volunteers, me: str, first_attempt: int
+        self,
+        table: MemberTable,
+        seating: Seating,
+        volunteers: Volunteers,
+        signer: signatures.Signer,
+        me: str,
+        first_attempt: int,
     ) -> None:
         self._table = table
         self._seating = seating
         self._volunteers = volunteers
+        self._signer = signer
         self._me = me
         self._number = first_attempt
         self._attempt: Attempt | None = None
@@ -535,22 +543,7 @@ class Rounds:
         self._backlog = attempt.backlog_after(now(), culprit) if attempt.reroutes else Backlog()
         granted = {member: seat.samples for member, seat in zip(attempt.seats, plan.seats, strict=True)}
         figures = pooled((granted.get(m, 0), ready.figures) for m, ready in attempt.ready.items())
-        commit = Commit(attempt=attempt.number, digest=digest, figures=figures, amended=amended)
-        for member in attempt.members:
-            if amended and member in attempt.excerpted:
-                own = tuple(seat for seat in amended if seat.contact.id == member.id)
-                member.link.send(
-                    Commit(
-                        attempt=attempt.number,
-                        digest=digest,
-                        figures=figures,
-                        amended=own,
-                        whole=plan.summary,
-                    )
-                )
-            else:
-                member.link.send(commit)
-            member.commits_sent += 1
+        self._send_commits(attempt, plan, amended, digest, figures)
         table.committed(plan, plan.head_after(digest), now())
         self._volunteers.committed(attempt, plan, cuts, now())
         self.timer.committed(attempt, plan, digest, figures)
@@ -561,6 +554,26 @@ class Rounds:
                 claims = {member: samples for member, samples in claims.items() if member.id in reports[0]}
             self._robust.judge(claims, reports, attempt.fragment, now())
         return True
+
+    def _send_commits(
+        self,
+        attempt: Attempt,
+        plan: Plan,
+        amended: tuple[Seat, ...],
+        digest: bytes,
+        figures: dict[str, float],
+    ) -> None:
+        commit = partial(Commit, attempt=attempt.number, digest=digest, figures=figures)
+        if self._table.duty != "none":
+            statement = signatures.committed(plan.outline, digest, figures)
+            commit = partial(commit, signature=self._signer.sign(statement))
+        whole = commit(amended=amended)  # packed once
+        for member in attempt.members:
+            if amended and member in attempt.excerpted:
+                member.link.send(commit(amended=plan.concerning(member.id, amended), whole=plan.summary))
+            else:
+                member.link.send(whole)
+            member.commits_sent += 1
 
     def _note_cut(self, attempt: Attempt, member: MemberState, cuts: list[Cut]) -> None:
         if member in attempt.members:

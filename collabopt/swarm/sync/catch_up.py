@@ -18,6 +18,7 @@ from collabopt.swarm.replica import Contribution, Replica, Snapshot
 from collabopt.swarm.rpc.link import PeerError
 from collabopt.swarm.sync.download import ResultDownload, StateDownload, UnusableStateError, receive_entry
 from collabopt.swarm.sync.pull import Carriers, Opener
+from collabopt.swarm.sync.signed import signed_commits
 from collabopt.swarm.timeouts import PATIENCE, RECENT_ROUNDS, TICK
 
 log = logging.getLogger(__name__)
@@ -74,6 +75,8 @@ class LogSync:
         self._carriers = Carriers(open_carrier)
         self._download = StateDownload(replica, open_link, env.offload, self._carriers)
         self._downloads = self._tries = 0
+        self._asked_for_commits = False
+        """Of a carrier, since we last arrived or loaded a state. It is asked only once, as it may drip."""
         self._unusable: set[str] = set()
         self._replays: list[int] = []
         """The lengths of those that left us no nearer."""
@@ -203,7 +206,7 @@ class LogSync:
 
     def _arrive(self) -> None:
         if self.standing != "idle" and not self._founding and self._suspended is None:
-            self._downloads, self._tries, self._replays = 0, 0, []
+            self._downloads, self._tries, self._replays, self._asked_for_commits = 0, 0, [], False
             self.replica.arrived(True)
             self.pause(self._paused)
 
@@ -258,6 +261,9 @@ class LogSync:
                 outcome: str | None = "forked"
             elif self._is_far_behind(target.head):
                 outcome = None
+            elif self._wants_signed_commits(target.head):
+                await self._replay_signed(target, donors[0])
+                return
             else:
                 carried = bool(self._carriers.usable())
                 outcome = await self._replay(donors[0], carried=carried) if self.has_history else None
@@ -305,6 +311,27 @@ class LogSync:
         names = ", ".join(map(repr, runs[:20]))
         return f"Runs seen here lately: {names}." if runs else "No other run is here."
 
+    def _wants_signed_commits(self, head: Head) -> bool:
+        """A carrier may still be receiving the last. And its plans lack our seat, which `prepared` needs."""
+        unasked = not self._asked_for_commits and bool(self._carriers.usable())
+        return unasked and self.has_history and self.prepared is None and head.epoch > self.head.epoch + 1
+
+    async def _replay_signed(self, target: Sync, donor: Contact) -> None:
+        """As far as the carriers alone can bring us."""
+        self._asked_for_commits = True
+        with closing(ResultDownload(self.replica.spec, donor, self._carriers, self._env.random)) as results:
+            for logged in await signed_commits(self._carriers, target, self.head):
+                follows = self.standing != "idle" and logged.plan.parent == self.head
+                if not follows or (entry := await results.run(logged)) is None:
+                    return
+                self._take_fetched(entry)
+
+    def _take_fetched(self, entry: Entry) -> None:
+        if entry.plan.parent == self.head:
+            self._advance(entry)
+            if self.is_behind():
+                self.replica.waiting_for(f"the latest commits (at epoch {self.head.epoch})")
+
     async def _replay(self, donor: Contact, *, carried: bool) -> str:
         """Apply the commits that follow ours in the donor's log, and say how that log ended."""
         began, spec = self.head, self.replica.spec
@@ -325,10 +352,7 @@ class LogSync:
                 elif (entry := await results.run(message)) is None:
                     links.close()
                     return await self._replay(donor, carried=False)
-                if entry.plan.parent == self.head:
-                    self._advance(entry)
-                    if self.is_behind():
-                        self.replica.waiting_for(f"the latest commits (at epoch {self.head.epoch})")
+                self._take_fetched(entry)
         assert isinstance(message, LogEnd)
         if self.head != began:
             self._note_replayed(self.head.epoch - began.epoch, self._carriers.slowest if carried else None)
@@ -357,7 +381,9 @@ class LogSync:
         frozen = any(tensor.role == "frozen" for tensor in self.replica.spec.tensors)
         if frozen and self._download.is_empty:
             await self._download.seed()  # or one uplink sends every volunteer a base model that it has
-        snapshot = await self._download.run(donors)
+        # Only at first: a carrier could name a snapshot from which no log leads on.
+        first = not (forked or self._downloads or self._tries)
+        snapshot = await self._download.run(donors, self._target if first else None)
         if self.has_history and not self.is_behind():
             return
         if self._target is not None and self._target.overrules == self.head:
@@ -384,6 +410,7 @@ class LogSync:
             )
         log.info("Loaded the state of run %r at epoch %d", self._run_id, snapshot.head.epoch)
         self._downloads += 1
+        self._asked_for_commits = False
         self.adopt(snapshot)
 
     async def _download_difference(self, donors: Sequence[Contact]) -> Snapshot:

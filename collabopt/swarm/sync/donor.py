@@ -12,8 +12,9 @@ from collabopt._util.tasks import Signal
 from collabopt.errors import StateError
 from collabopt.protocol.contact import Contact
 from collabopt.protocol.framing import MAX_MESSAGE_BYTES
-from collabopt.protocol.messages import Carry, Fetch, LogEnd, Logged, Manifest, Pin, Want
+from collabopt.protocol.messages import Carry, Fetch, LogEnd, Manifest, Pin, Want
 from collabopt.protocol.records import MAX_MEMBERS, Head, best_history
+from collabopt.swarm.allreduce import signatures
 from collabopt.swarm.environment import now
 from collabopt.swarm.history import History
 from collabopt.swarm.replica import Replica, Snapshot
@@ -98,6 +99,7 @@ class _Lease:
     """A snapshot lives exactly as long as the streams that use it."""
 
     snapshot: Snapshot
+    manifest: Manifest
     links: set[Link] = field(default_factory=set)
     taken_at: float = field(default_factory=now)
 
@@ -133,6 +135,8 @@ class Donor:
                         )
                         await self._send_log(link, history, request)
                     case Pin(head=head) if lease is None:
+                        if head is not None and self._lease_at(head) is None:
+                            return  # uncounted, or a guest's false heads would use up a carrier's turns
                         await self._repeats.check(link, request, history.head.epoch)
                         # A carrier's guests cannot tell a long wait for us from its dripping.
                         if head is not None and carried:
@@ -140,11 +144,9 @@ class Donor:
                         await give_way()
                         if (lease := self._share(link, head) if head else await self._pin(link)) is None:
                             return
-                        wants_left = len(lease.snapshot.manifest.digests)
-                        link.send(lease.snapshot.manifest)
-                    case Want(index=index) if (
-                        lease and wants_left and index < len(lease.snapshot.manifest.digests)
-                    ):
+                        wants_left = len(lease.manifest.digests)
+                        link.send(lease.manifest)
+                    case Want(index=index) if lease and wants_left and index < len(lease.manifest.digests):
                         wants_left -= 1
                         await give_way()
                         if lease not in self._leases:
@@ -160,9 +162,11 @@ class Donor:
                 self._leases = [each for each in self._leases if each.links]
                 lease = None  # an error's traceback keeps this frame
 
+    def _lease_at(self, head: Head) -> _Lease | None:
+        return next((lease for lease in self._leases if lease.snapshot.head == head), None)
+
     def _share(self, link: Link, head: Head) -> _Lease | None:
-        lease = next((lease for lease in self._leases if lease.snapshot.head == head), None)
-        if lease is not None:
+        if (lease := self._lease_at(head)) is not None:
             lease.links.add(link)
         return lease
 
@@ -178,10 +182,10 @@ class Donor:
                     old.snapshot = Snapshot(old.snapshot.head, b"", ())
                 del self._leases[: 1 - MAX_SNAPSHOTS]
                 try:
-                    snapshot, _ = await self._connections.env.offload(self._take_snapshot)
+                    snapshot, manifest = await self._connections.env.offload(self._take_snapshot)
                 except StateError as error:
                     raise PeerError(link.remote, f"asked for our state, but {error}") from None
-                self._leases.append(_Lease(snapshot))
+                self._leases.append(_Lease(snapshot, manifest))
             self._leases[-1].links.add(link)
             return self._leases[-1]
 
@@ -194,8 +198,14 @@ class Donor:
         return too_long and len(self._leases) < MAX_SNAPSHOTS and self._connections.env.duty != "none"
 
     def _take_snapshot(self) -> tuple[Snapshot, Manifest]:
-        snapshot = self._replica.snapshot()
-        return snapshot, snapshot.manifest
+        snapshot, env = self._replica.snapshot(), self._connections.env
+        bare = snapshot.manifest
+        if env.duty == "none":
+            return snapshot, bare
+        signature = signatures.Signer(env.secret).sign(signatures.pinned(bare))
+        return snapshot, Manifest(
+            head=bare.head, header=bare.header, digests=bare.digests, signature=signature
+        )
 
     async def _send_log(self, link: Link, history: History, request: Fetch) -> None:
         # The coordinator names us as a donor of a commit while that may still be on its way to us.
@@ -208,14 +218,8 @@ class Donor:
         while entries:
             entry = entries.pop()
             whole = link.trusted or self._connections.env.duty == "none"
-            link.send(
-                Logged(
-                    plan=entry.plan if whole else entry.plan.excerpt(link.remote),
-                    digest=entry.digest,
-                    figures=entry.figures,
-                    chunks=await self._connections.env.offload(entry.chunk_digests) if request.bare else (),
-                )
-            )
+            chunks = await self._connections.env.offload(entry.chunk_digests) if request.bare else ()
+            link.send(entry.logged(entry.plan if whole else entry.plan.excerpt(link.remote), chunks))
             for phase in () if request.bare else entry.result:
                 for payload in phase:
                     link.send(payload)

@@ -14,15 +14,17 @@ import numpy
 
 from collabopt.errors import StateError
 from collabopt.protocol.contact import Contact
-from collabopt.protocol.messages import Carry, Fetch, Logged, Manifest, Pin
-from collabopt.protocol.records import Head, digest_of
+from collabopt.protocol.messages import Carry, Fetch, Logged, Manifest, Pin, Sync
+from collabopt.protocol.records import MAX_MEMBERS, Head, digest_of
 from collabopt.protocol.spec import Layout, RunSpec
 from collabopt.swarm.allreduce.chunks import receive_chunk, size_of
 from collabopt.swarm.environment import Offload, now
 from collabopt.swarm.history import Cost, Entry, result_digest
 from collabopt.swarm.replica import SNAPSHOT_CHUNK, Bytes, Replica, Snapshot
 from collabopt.swarm.rpc.link import Link, Payload, PeerError
+from collabopt.swarm.sync.donor import OLD_STALE_STATES
 from collabopt.swarm.sync.pull import DONOR_PATIENCE, Carriers, Keep, Missing, Opener, pull
+from collabopt.swarm.sync.signed import signed_manifest
 from collabopt.swarm.timeouts import PATIENCE, SILENCE
 
 log = logging.getLogger(__name__)
@@ -32,6 +34,9 @@ ONE_DONOR_VALUES = 1 << 20
 LATE_DONOR_SECONDS = 1.0
 CARRIER_TRIES = 3
 """For one result. Each leaves out the carriers that have failed."""
+
+Offer = tuple[Link, Manifest, int]
+"""A donor's snapshot, with its size."""
 
 
 class UnusableStateError(PeerError):
@@ -62,8 +67,15 @@ class StateDownload:
             self._have[digest] = partial(own.chunk, index)
         self._own = own
 
-    async def run(self, donors: Sequence[Contact]) -> Snapshot:
-        """The state of one of the donors, or a `PeerError`."""
+    async def run(self, donors: Sequence[Contact], target: Sync | None = None) -> Snapshot:
+        """The state of one of the donors, or a `PeerError`. With a `target`, a carrier is asked first."""
+        if target is not None and self._carriers.usable():
+            try:
+                if snapshot := await self._run_signed(donors[0], target):
+                    return snapshot
+            except PeerError as error:
+                log.info("The snapshot that a carrier named cannot be had: %s", error)
+                self._carriers.pardon()  # or the one that named it could send every newcomer to the donor
         large = sum(prod(tensor.shape) for tensor in self._replica.spec.tensors) >= ONE_DONOR_VALUES
         with ExitStack() as links:
             carriers = self._carriers.usable()
@@ -73,28 +85,52 @@ class StateDownload:
                 ((manifest, size) for _, manifest, size in offers),
                 key=lambda offer: (sum(m.head == offer[0].head for _, m, _ in offers), offer[0].head.epoch),
             )
-            self._have = {digest: self._have[digest] for digest in manifest.digests if digest in self._have}
-            missing = dict.fromkeys(digest for digest in manifest.digests if digest not in self._have)
-            keep = partial(self._keep, size)
-            if carriers and missing:
-                await self._pull_from_carriers(carriers, donors[0], manifest, missing, keep)
-            working = [(link, offered) for link, offered, _ in offers]
-            while missing:
-                before = len(missing), len(working)
-                async with asyncio.TaskGroup() as group:
-                    tasks = [group.create_task(_pull_state(*offer, missing, keep)) for offer in working]
-                working = [offer for offer, task in zip(working, tasks, strict=True) if task.result()]
-                if (len(missing), len(working)) == before:
-                    raise PeerError(donors[0].id, "the donors of this snapshot have gone")
+            missing = await self._pull_from_carriers(carriers, donors[0], manifest, size)
+            await self._pull_from_donors(offers, missing, size)
         return await self._assemble(manifest, size, donors[0].id)
 
+    async def _run_signed(self, donor: Contact, target: Sync) -> Snapshot | None:
+        """By a carrier's manifest, so that the donor need not hear from us. None if it has no recent one."""
+        carriers, spec = self._carriers.usable(), self._replica.spec
+        if target.head is None or (manifest := await signed_manifest(self._carriers, target, donor)) is None:
+            return None
+        size = await self._measure(donor, manifest)
+        commit = size_of(spec.layout_after(manifest.head.epoch), "none", MAX_MEMBERS)
+        if (target.head.epoch - manifest.head.epoch) * commit > OLD_STALE_STATES * size:
+            return None  # the donor may want to take a new one
+        if missing := await self._pull_from_carriers(carriers, donor, manifest, size):
+            with ExitStack() as links:
+                await self._pull_from_donors(
+                    await self._pin_all([donor], links, manifest.head), missing, size
+                )
+        return await self._assemble(manifest, size, donor.id)
+
+    async def _pull_from_donors(self, offers: Sequence[Offer], missing: Missing, size: int) -> None:
+        working, keep = [(link, offered) for link, offered, _ in offers], partial(self._keep, size)
+        while missing:
+            before = len(missing), len(working)
+            async with asyncio.TaskGroup() as group:
+                tasks = [group.create_task(_pull_state(*offer, missing, keep)) for offer in working]
+            working = [offer for offer, task in zip(working, tasks, strict=True) if task.result()]
+            if (len(missing), len(working)) == before:
+                raise PeerError(offers[0][0].remote, "the donors of this snapshot have gone")
+
     async def _pull_from_carriers(
-        self, carriers: Sequence[Contact], donor: Contact, manifest: Manifest, missing: Missing, keep: Keep
-    ) -> None:
-        """Every newcomer asks the same carrier for the same chunk, so that the donor sends it once."""
+        self, carriers: Sequence[Contact], donor: Contact, manifest: Manifest, size: int
+    ) -> Missing:
+        """Gives what is still missing.
+
+        Every newcomer asks the same carrier for the same chunk, so that the donor sends it once. The first
+        carrier has the last chunk, and so holds the manifest for the next newcomer.
+        """
+        self._have = {digest: self._have[digest] for digest in manifest.digests if digest in self._have}
+        missing = dict.fromkeys(digest for digest in manifest.digests if digest not in self._have)
+        if not (carriers and missing):
+            return missing
         shares: dict[Contact, Missing] = {}
         for digest in missing:
-            carrier = max(carriers, key=lambda each: digest_of([digest, each.id.encode()]))
+            choice = carriers[:1] if digest == manifest.digests[-1] else carriers
+            carrier = max(choice, key=lambda each: digest_of([digest, each.id.encode()]))
             shares.setdefault(carrier, {})[digest] = None
 
         async def take(carrier: Contact, share: Missing, keep: Keep) -> bool:
@@ -102,18 +138,19 @@ class StateDownload:
                 link.send(Carry(donor=donor.id, head=manifest.head))
                 return await _pull_state(link, manifest, share, keep)
 
-        await self._carriers.gather(shares, take, keep)
-        for digest in missing.keys() & self._have.keys():
-            del missing[digest]
+        await self._carriers.gather(shares, take, partial(self._keep, size))
+        return dict.fromkeys(digest for digest in missing if digest not in self._have)
 
-    async def _pin_all(self, donors: Sequence[Contact], links: ExitStack) -> list[tuple[Link, Manifest, int]]:
-        offers: list[tuple[Link, Manifest, int]] = []
+    async def _pin_all(
+        self, donors: Sequence[Contact], links: ExitStack, head: Head | None = None
+    ) -> list[Offer]:
+        offers: list[Offer] = []
         errors: list[PeerError] = []
 
         async def pin(donor: Contact) -> None:
             try:
                 link = links.enter_context(closing(await self._open(donor)))
-                link.send(Pin())
+                link.send(Pin(head=head))
                 manifest = await link.receive(Manifest, patience=DONOR_PATIENCE)
                 size = await self._measure(donor, manifest)
                 offers.append((link, manifest, size))
@@ -195,7 +232,7 @@ async def receive_entry(link: Link, logged: Logged, spec: RunSpec, offload: Offl
     if await offload(lambda: result_digest(result)) != logged.digest:
         raise PeerError(link.remote, "sent a result that fails its digest", bad_input=True)
     cost = Cost(now() - started, 0, link.bytes_received - before)
-    return Entry(logged.plan, logged.digest, result, cost, logged.figures)
+    return Entry.of(logged, result, cost)
 
 
 class ResultDownload:
@@ -243,7 +280,7 @@ class ResultDownload:
                 payloads = (have[digest] for digest in logged.chunks)
                 result = [list(islice(payloads, len(phase))) for phase in layout.chunks]
                 cost = Cost(now() - started, 0, sum(map(len, have.values())))
-                return Entry(plan, logged.digest, result, cost, logged.figures)
+                return Entry.of(logged, result, cost)
         return None
 
     async def _ask(self, carrier: Contact, parent: Head) -> Link:

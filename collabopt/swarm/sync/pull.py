@@ -81,6 +81,9 @@ class Carriers:
     def shun(self, carriers: Iterable[Contact]) -> None:
         self._shunned_until |= {carrier.id: now() + SHUNNED_SECONDS for carrier in carriers}
 
+    def pardon(self) -> None:
+        self._shunned_until = {}
+
     async def gather(
         self,
         shares: Mapping[Contact, Missing],
