@@ -1,5 +1,6 @@
 """Manifests and commits that a carrier passes on, under a trusted peer's signature."""
 
+import asyncio
 from contextlib import contextmanager, suppress
 
 import pytest
@@ -10,7 +11,7 @@ from collabopt.protocol.records import Head
 from collabopt.swarm.allreduce import signatures
 from collabopt.swarm.rpc.link import PeerError
 from collabopt.swarm.run_file import visiting
-from collabopt.swarm.sync.carrier import Carrier
+from collabopt.swarm.sync.carrier import LINGER_SECONDS, Carrier
 from collabopt.swarm.timeouts import SILENCE
 from tests.sim.owned import framed
 from tests.sim.recipe import RUN_ID
@@ -109,24 +110,73 @@ def test_signed_commits_out_of_order_are_not_applied():
         assert len(run.world.sent("logged", by=run.organiser, to=newcomer)) >= 2
 
 
+def first_carrier_and_its_manifest(run):
+    seen, since = [], run.world.now
+    forge(run, "manifest", lambda manifest: seen.append(manifest) or manifest)
+    run.world.goes_on(run.add(False), rounds=1)
+    run.world.disarm()
+    return run.world.nodes[run.world.sent("manifest", since=since)[0].sender], seen[0]
+
+
+def drop_copies(*nodes):
+    for node in nodes:
+        for copy in node.member._dispatcher.carrier._copies.values():
+            node.loop.call_soon(copy.close)
+
+
+def replay(monkeypatch, manifest):
+    async def send(_, link, *__):
+        link.send(manifest)
+
+    monkeypatch.setattr(Carrier, "_send_manifest", send)
+
+
+def withhold_chunks(monkeypatch, node):
+    bad, send = node.member._dispatcher.carrier, Carrier._send_state
+    monkeypatch.setattr(
+        Carrier, "_send_state", lambda self, *rest: asyncio.sleep(3000) if self is bad else send(self, *rest)
+    )
+
+
+def seconds_to_load(run, **link):
+    since, newcomer = run.world.now, run.add(False, **link)
+    run.world.until(lambda: newcomer.member and newcomer.member._sync.has_history, within=1500)
+    return newcomer, run.world.now - since
+
+
+def test_a_carrier_that_names_a_snapshot_which_has_gone_is_not_waited_for(monkeypatch):
+    with after_a_newcomer() as run:
+        first, manifest = first_carrier_and_its_manifest(run)
+        drop_copies(*run.volunteers)
+        run.world.await_rounds(1)
+        replay(monkeypatch, manifest)
+        withhold_chunks(monkeypatch, first)
+        assert seconds_to_load(run)[1] < 2 * SILENCE
+
+
+def test_a_slow_newcomer_keeps_its_snapshot_while_it_waits_for_a_carrier(monkeypatch):
+    options = CARRIED | {"target": 12, "limits": {"snapshot_chunk": 4 << 10, "slowest_carrier": 200}}
+    with grouped_run(SMALL._replace(batch_seconds=60.0), same_start=False, codec="int8", **options) as run:
+        world, bad = run.world, run.volunteers[2]
+        world.goes_on(*run.volunteers, rounds=4, within=1600)
+        chunks = len(world.sent("want", by=seconds_to_load(run)[0]))
+        drop_copies(bad)
+        withhold_chunks(monkeypatch, bad)
+        newcomer, took = seconds_to_load(run, down=1800)
+        assert took > 2 * LINGER_SECONDS
+        assert world.sent("manifest", to=newcomer)[0].sender != run.organiser.name
+        assert len(world.sent("want", by=newcomer)) < 1.3 * chunks
+
+
 @pytest.mark.parametrize("rounds", [0, 40], ids=["recent", "old"])
 def test_a_manifest_replayed_after_its_snapshot_has_gone_costs_the_organiser_no_more(monkeypatch, rounds):
     with after_a_newcomer() as run:
-        world, seen = run.world, []
-        forge(run, "manifest", lambda manifest: seen.append(manifest) or manifest)
-        world.goes_on(run.add(False), rounds=1)
-        world.disarm()
-        for node in run.volunteers:
-            for copy in node.member._dispatcher.carrier._copies.values():
-                node.loop.call_soon(copy.close)
+        world, (_, manifest) = run.world, first_carrier_and_its_manifest(run)
+        drop_copies(*run.volunteers)
         world.await_rounds(1 + rounds, within=600)
-
-        async def replay(_, link, *__):
-            link.send(seen[0])
-
-        monkeypatch.setattr(Carrier, "_send_manifest", replay)
+        replay(monkeypatch, manifest)
         since = world.now
-        assert newcomers_cost(run, 3) * STATE_CHUNKS <= 1.5 * len(seen[0].digests)
+        assert newcomers_cost(run, 3) * STATE_CHUNKS <= 1.5 * len(manifest.digests)
         assert sum(len(world.sent("manifest", by=node, since=since)) for node in run.volunteers) == 3
         # One that is too old is not even tried.
         first_pin = world.sent("pin", since=since)[0]

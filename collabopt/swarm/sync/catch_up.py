@@ -75,8 +75,9 @@ class LogSync:
         self._carriers = Carriers(open_carrier)
         self._download = StateDownload(replica, open_link, env.offload, self._carriers)
         self._downloads = self._tries = 0
-        self._asked_for_commits = False
-        """Of a carrier, since we last arrived or loaded a state. It is asked only once, as it may drip."""
+        self._asked_for_manifest = self._asked_for_commits = False
+        """Of a carrier. It gets one try until we arrive, as it may drip or mislead, and one more for commits
+        after each load."""
         self._unusable: set[str] = set()
         self._replays: list[int] = []
         """The lengths of those that left us no nearer."""
@@ -206,7 +207,8 @@ class LogSync:
 
     def _arrive(self) -> None:
         if self.standing != "idle" and not self._founding and self._suspended is None:
-            self._downloads, self._tries, self._replays, self._asked_for_commits = 0, 0, [], False
+            self._downloads, self._tries, self._replays = 0, 0, []
+            self._asked_for_manifest = self._asked_for_commits = False
             self.replica.arrived(True)
             self.pause(self._paused)
 
@@ -381,9 +383,9 @@ class LogSync:
         frozen = any(tensor.role == "frozen" for tensor in self.replica.spec.tensors)
         if frozen and self._download.is_empty:
             await self._download.seed()  # or one uplink sends every volunteer a base model that it has
-        # Only at first: a carrier could name a snapshot from which no log leads on.
-        first = not (forked or self._downloads or self._tries)
-        snapshot = await self._download.run(donors, self._target if first else None)
+        asks_carrier = not self._asked_for_manifest and bool(self._carriers.usable())
+        self._asked_for_manifest = True
+        snapshot = await self._download.run(donors, self._target if asks_carrier else None)
         if self.has_history and not self.is_behind():
             return
         if self._target is not None and self._target.overrules == self.head:
@@ -409,7 +411,7 @@ class LogSync:
                 self.head.epoch,
             )
         log.info("Loaded the state of run %r at epoch %d", self._run_id, snapshot.head.epoch)
-        self._downloads += 1
+        self._downloads += not asks_carrier  # whose snapshot may be one that no log reaches
         self._asked_for_commits = False
         self.adopt(snapshot)
 

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from functools import partial
 from itertools import islice, takewhile
 from math import ceil, prod
@@ -12,6 +12,7 @@ from random import Random
 
 import numpy
 
+from collabopt._util.tasks import first_leaf
 from collabopt.errors import StateError
 from collabopt.protocol.contact import Contact
 from collabopt.protocol.messages import Carry, Fetch, Logged, Manifest, Pin, Sync
@@ -22,6 +23,7 @@ from collabopt.swarm.environment import Offload, now
 from collabopt.swarm.history import Cost, Entry, result_digest
 from collabopt.swarm.replica import SNAPSHOT_CHUNK, Bytes, Replica, Snapshot
 from collabopt.swarm.rpc.link import Link, Payload, PeerError
+from collabopt.swarm.sync.carrier import LINGER_SECONDS
 from collabopt.swarm.sync.donor import OLD_STALE_STATES
 from collabopt.swarm.sync.pull import DONOR_PATIENCE, Carriers, Keep, Missing, Opener, pull
 from collabopt.swarm.sync.signed import signed_manifest
@@ -73,8 +75,8 @@ class StateDownload:
             try:
                 if snapshot := await self._run_signed(donors[0], target):
                     return snapshot
-            except PeerError as error:
-                log.info("The snapshot that a carrier named cannot be had: %s", error)
+            except* PeerError as errors:
+                log.info("The snapshot that a carrier named cannot be had: %s", first_leaf(errors))
                 self._carriers.pardon()  # or the one that named it could send every newcomer to the donor
         large = sum(prod(tensor.shape) for tensor in self._replica.spec.tensors) >= ONE_DONOR_VALUES
         with ExitStack() as links:
@@ -98,11 +100,22 @@ class StateDownload:
         commit = size_of(spec.layout_after(manifest.head.epoch), "none", MAX_MEMBERS)
         if (target.head.epoch - manifest.head.epoch) * commit > OLD_STALE_STATES * size:
             return None  # the donor may want to take a new one
-        if missing := await self._pull_from_carriers(carriers, donor, manifest, size):
-            with ExitStack() as links:
-                await self._pull_from_donors(
-                    await self._pin_all([donor], links, manifest.head), missing, size
-                )
+        failed = asyncio.Event()
+
+        async def pin() -> list[Offer]:
+            """Once a carrier has failed, or before those that are done let the snapshot go."""
+            with suppress(TimeoutError):
+                async with asyncio.timeout(LINGER_SECONDS / 2):
+                    await failed.wait()
+            return await self._pin_all([donor], links, manifest.head)
+
+        with ExitStack() as links:
+            async with asyncio.TaskGroup() as group:
+                pinning = group.create_task(pin())
+                missing = await self._pull_from_carriers(carriers, donor, manifest, size, failed.set)
+                if not missing:
+                    pinning.cancel()
+            await self._pull_from_donors(pinning.result() if missing else (), missing, size)
         return await self._assemble(manifest, size, donor.id)
 
     async def _pull_from_donors(self, offers: Sequence[Offer], missing: Missing, size: int) -> None:
@@ -116,9 +129,14 @@ class StateDownload:
                 raise PeerError(offers[0][0].remote, "the donors of this snapshot have gone")
 
     async def _pull_from_carriers(
-        self, carriers: Sequence[Contact], donor: Contact, manifest: Manifest, size: int
+        self,
+        carriers: Sequence[Contact],
+        donor: Contact,
+        manifest: Manifest,
+        size: int,
+        on_failure: Callable[[], None] = lambda: None,
     ) -> Missing:
-        """Gives what is still missing.
+        """Gives what is still missing. `on_failure` hears as soon as there will be any.
 
         Every newcomer asks the same carrier for the same chunk, so that the donor sends it once. The first
         carrier has the last chunk, and so holds the manifest for the next newcomer.
@@ -134,9 +152,14 @@ class StateDownload:
             shares.setdefault(carrier, {})[digest] = None
 
         async def take(carrier: Contact, share: Missing, keep: Keep) -> bool:
-            with closing(await self._carriers.open(carrier)) as link:
-                link.send(Carry(donor=donor.id, head=manifest.head))
-                return await _pull_state(link, manifest, share, keep)
+            whole = False
+            try:
+                with closing(await self._carriers.open(carrier)) as link:
+                    link.send(Carry(donor=donor.id, head=manifest.head))
+                    return (whole := await _pull_state(link, manifest, share, keep))
+            finally:
+                if not whole:
+                    on_failure()
 
         await self._carriers.gather(shares, take, partial(self._keep, size))
         return dict.fromkeys(digest for digest in missing if digest not in self._have)
