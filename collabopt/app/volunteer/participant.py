@@ -15,6 +15,7 @@ from collabopt._util.phases import phase
 from collabopt._util.torch_private import load_compiler
 from collabopt.admission.state_folder import PeerFolder
 from collabopt.app.runs import Job
+from collabopt.app.runs.training import steps_locally
 from collabopt.app.storage.last_state import LastState
 from collabopt.app.volunteer.alarms import Alarms
 from collabopt.app.volunteer.devices import choose_devices, describe_devices
@@ -104,6 +105,8 @@ class Participant:
         if self._followers is not None:
             with phase("Waiting for the other ranks to start"):
                 self._followers.meet(own)
+            if steps_locally(job.run):
+                self._followers.guard(trainer.optimizer)
         log.info(
             "Uses: %s, %s, %s, %s.\n%s",
             describe_devices(devices),

@@ -30,13 +30,8 @@ from collabopt.node.faults import NodeError
 from collabopt.optim.ddp.optimizer import DDPOptimizer
 
 _READY = b"ready\n"
-_WATCHDOG = {
-    "TORCH_NCCL_ASYNC_ERROR_HANDLING": "2",
-    "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",
-    "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "0",
-}
-"""When a rank dies inside NCCL, torch's watchdog is to end the collectives at once. By default it waits a
-minute for a dump, and then aborts the process before the leader can save or say why."""
+_WATCHDOG = {"TORCH_NCCL_DUMP_ON_TIMEOUT": "0", "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "0"}
+"""At an error in NCCL, torch's watchdog would hold everything up for a minute, to write a dump."""
 
 
 class Followers:
@@ -53,6 +48,7 @@ class Followers:
         self._children: list[subprocess.Popen[bytes]] = []
         self._abort: Callable[[], object] | None = None
         self._aborting = threading.Lock()
+        self._aborted = False
         cleanup.callback(self.stop)
         for assignment in assignments:
             self._start(assignment, feed)
@@ -94,6 +90,15 @@ class Followers:
         for child in self._children:
             threading.Thread(target=self._watch, args=[child], name="collabopt-rank", daemon=True).start()
 
+    def guard(self, local: torch.optim.Optimizer) -> None:
+        """A local step comes before the next meeting, and must not take half a sum for the gradient."""
+
+        def check(*_: object) -> None:
+            if self._aborted:
+                raise NodeError("A rank has died while the gradients were summed. Start the command again.")
+
+        local.register_step_pre_hook(check)
+
     def _watch(self, child: "subprocess.Popen[bytes]") -> None:
         child.wait()
         self._abort_collectives()
@@ -103,6 +108,7 @@ class Followers:
         with self._aborting:
             abort, self._abort = self._abort, None
             if abort is not None:
+                self._aborted = True
                 abort()
 
     def _leave_group(self) -> None:
@@ -120,7 +126,9 @@ def _form_group(assignment: Assignment, store: Path) -> None:
     """On loopback alone: the ranks trust whatever connects to them."""
     for backend in ("GLOO", "NCCL"):
         os.environ[f"{backend}_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
-    os.environ.update(_WATCHDOG)
+    # At an error or a timeout the watchdog ends a follower, and leaves the leader to save and to say why.
+    # So a collective is cut short only once a rank has died, which the next meeting shows.
+    os.environ.update(_WATCHDOG, TORCH_NCCL_ASYNC_ERROR_HANDLING="3" if assignment.rank else "0")
     # Meetings go through gloo, where a dead rank is an error and a signal is heard.
     backend = "cpu:gloo,cuda:nccl" if assignment.device.startswith("cuda") else "gloo"
     with _stdout_on_stderr():  # some builds of gloo announce themselves there

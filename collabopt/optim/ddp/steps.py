@@ -180,7 +180,7 @@ class RankAccumulator:
             sum_to(self._ranks, accumulator.total, self._ranks.leader)
         else:
             means = self._collect(self._placed, dict(zip(self._kept, accumulator.views, strict=True)))
-        # An aborted NCCL collective ends with no error and half a sum. Then the next collective fails.
+        # An aborted NCCL collective ends with no error and half a sum. A rank has died, so the next fails.
         if (summed := mark(accumulator.total)) is not None:
             summed.synchronize()
         present = self._ranks.maxima([name in own for name in self._trained])
