@@ -4,7 +4,7 @@ import resource
 import signal
 import sys
 import tomllib
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from types import SimpleNamespace
 from unittest import mock
 
@@ -20,6 +20,7 @@ from collabopt.app.volunteer import memory, ranks
 from collabopt.app.volunteer.devices import choose_devices, missing_kernels
 from collabopt.app.volunteer.trainer import Assignment, Trainer
 from collabopt.cli.doctor_machine import check_devices
+from collabopt.node import gradients
 from tests.codecs.codec_cases import needs_cuda
 from tests.devices.stand_in import StandIn
 from tests.support.commands import CHECKOUT
@@ -123,6 +124,13 @@ def test_so_is_one_that_cannot_fit_its_card(tmp_path):
             trainer_for(assignment(tmp_path, hardware.device))
 
 
+def test_fitting_the_batch_does_not_count_the_gradients_twice(tmp_path):
+    with StandIn() as hardware, mock.patch.object(torch, "empty", wraps=torch.empty) as empty:
+        trainer = trainer_for(assignment(tmp_path, hardware.device))
+    [ballast] = [call.args[0] for call in empty.mock_calls if call.kwargs.get("dtype") == torch.uint8]
+    assert ballast == trainer.need.device - sum(p.nbytes for p in trainer.model.parameters())
+
+
 def test_a_crowded_card_leaves_the_optimizer_to_the_host(tmp_path):
     with StandIn() as hardware, Peer() as peer:
         hardware.free_bytes = 100_000
@@ -151,13 +159,34 @@ def test_nccl_is_aborted_before_anything_waits_for_a_rank_that_has_gone(tmp_path
         followers = ranks.Followers([assignment(tmp_path, "cuda:1", rank=1, ranks=2)], cleanup)
         [child] = followers._children
         followers.meet(assignment(tmp_path, "cuda:0", ranks=2))
-        assert env["TORCH_NCCL_ASYNC_ERROR_HANDLING"] == "2", "or the watchdog would abort the leader"
+        assert env["TORCH_NCCL_ASYNC_ERROR_HANDLING"] == "0", "or the watchdog would end the leader"
+        followers.guard(local := torch.optim.SGD([torch.ones(1)]))
+        local.step()
         if dies:
             child.kill()
             eventually(lambda: group.abort.called)
+            with pytest.raises(NodeError, match="A rank has died"):
+                local.step()
     begun, *ended = group.method_calls
     assert begun.args[0] == "cpu:gloo,cuda:nccl"
     assert ended == [mock.call.abort(alive=not dies), mock.call.destroy_process_group()]
+
+
+@contextmanager
+def node_on_one_card(folder, run_file):
+    # NCCL lets ranks share a card only if it takes them for different hosts.
+    with (
+        mock.patch.dict("os.environ", NCCL_HOSTID="follower", NCCL_IB_DISABLE="1") as env,
+        ExitStack() as cleanup,
+    ):
+        own, other = (assignment(folder, "cuda:0", run_file, batch_size=2, rank=n, ranks=2) for n in range(2))
+        followers = ranks.Followers([other], cleanup)
+        env["NCCL_HOSTID"], trainer = "leader", trainer_for(own)
+        followers.meet(own)
+        kind, options = Job(parse_run_file(run_file, "run.yaml")).method()
+        options |= {"inner": kind, "peer": cleanup.enter_context(Peer()), "run_id": "poems"}
+        opt = cleanup.enter_context(DDPOptimizer(trainer.model, trainer.optimizer, **options))
+        yield followers, trainer, opt
 
 
 @pytest.mark.gpu
@@ -165,18 +194,8 @@ def test_nccl_is_aborted_before_anything_waits_for_a_rank_that_has_gone(tmp_path
 @pytest.mark.timeout(120, method="thread")
 @pytest.mark.parametrize("ending", ["stopped", "a rank dies", "a rank dies inside NCCL"])
 def test_a_node_on_nccl_ends_promptly(tmp_path, ending):
-    # NCCL lets ranks share a card only if it takes them for different hosts.
-    with (
-        mock.patch.dict("os.environ", NCCL_HOSTID="follower", NCCL_IB_DISABLE="1") as env,
-        ExitStack() as cleanup,
-    ):
-        own, other = (assignment(tmp_path, "cuda:0", batch_size=2, rank=rank, ranks=2) for rank in range(2))
-        followers = ranks.Followers([other], cleanup)
-        [child], env["NCCL_HOSTID"], trainer = followers._children, "leader", trainer_for(own)
-        followers.meet(own)
-        kind, options = Job(parse_run_file(RUN, "run.yaml")).method()
-        options |= {"inner": kind, "peer": cleanup.enter_context(Peer()), "run_id": "poems"}
-        opt = cleanup.enter_context(DDPOptimizer(trainer.model, trainer.optimizer, **options))
+    with node_on_one_card(tmp_path, RUN) as (followers, trainer, opt):
+        [child] = followers._children
         while opt.local_epoch < 2:
             trainer.step(opt)
         if ending == "a rank dies inside NCCL":
@@ -188,6 +207,33 @@ def test_a_node_on_nccl_ends_promptly(tmp_path, ending):
             with pytest.raises(NodeError):
                 trainer.step(opt)
     assert not dist.is_initialized()
+
+
+@pytest.mark.gpu
+@needs_cuda
+@pytest.mark.timeout(120, method="thread")
+def test_a_local_step_does_not_take_half_a_sum(tmp_path):
+    run_file = RUN.replace(b"collaborative, target_batch_size: 8", b"diloco, sync_every: 100")
+    with node_on_one_card(tmp_path, run_file) as (followers, trainer, opt):
+        followers.guard(trainer.optimizer)
+        trainer.step(opt)
+        [child], before = followers._children, [p.detach().clone() for p in trainer.model.parameters()]
+
+        def die_inside(*arguments, **options):
+            """Its rank has been stopped since the meeting, and so never joins this sum."""
+            work = all_reduce(*arguments, **options)
+            child.kill()
+            return work
+
+        def stop_first(*arguments):
+            child.send_signal(signal.SIGSTOP)
+            with mock.patch.object(dist, "all_reduce", die_inside):
+                add_up(*arguments)
+
+        all_reduce, add_up = dist.all_reduce, gradients._sum
+        with mock.patch.object(gradients, "_sum", stop_first), pytest.raises(NodeError):
+            trainer.step(opt)
+        assert all(map(torch.equal, before, trainer.model.parameters()))
 
 
 @pytest.mark.gpu

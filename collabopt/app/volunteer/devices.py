@@ -117,9 +117,11 @@ def fit_batch(
     """
     device = next(model.parameters()).device
     buffers = [buffer.clone() for buffer in model.buffers()]
+    # The trials make the gradients themselves.
+    besides = max(reserve - sum(p.nbytes for p in model.parameters() if p.requires_grad), 0)
     fits, size = 0, 1
     try:
-        ballast = torch.empty(0 if device.type == "cpu" else reserve, dtype=torch.uint8, device=device)
+        ballast = torch.empty(0 if device.type == "cpu" else besides, dtype=torch.uint8, device=device)
         _try_batch(model, loss_of, 1)  # The first pass is slow, and says nothing of the others.
         while fits < largest:
             took, kept = _try_batch(model, loss_of, size)
