@@ -16,10 +16,10 @@ from pathlib import Path
 import psutil
 import torch
 
-from benchmarks.gpu import codecs, pairs, public_run, throughput
+from benchmarks.gpu import card, codecs, pairs, public_run, throughput
 
 CHECKOUT = Path(__file__).parents[2]
-SECONDS = 570
+SECONDS = 870
 """For all parts together."""
 GIGABYTES_NEEDED = {"124M": (12, 12), "1B": (70, 64)}
 """On the GPU and on the host, for two peers."""
@@ -29,8 +29,8 @@ def machine(device):
     cores, memory = psutil.cpu_count(), psutil.virtual_memory().total
     lines = [f"{platform.system()} on {platform.machine()}, {cores} cores, {memory / 2**30:.0f} GiB"]
     for index in range(torch.cuda.device_count() if device == "cuda" else 0):
-        card = torch.cuda.get_device_properties(index)
-        lines.append(f"{card.name}, {card.total_memory / 2**30:.0f} GiB, CUDA {torch.version.cuda}")
+        gpu = torch.cuda.get_device_properties(index)
+        lines.append(f"{gpu.name}, {gpu.total_memory / 2**30:.0f} GiB, CUDA {torch.version.cuda}")
     wanted = ("collabopt", "torch", "triton", "hivemind")
     versions = {f"{found.name} {found.version}" for found in metadata.distributions() if found.name in wanted}
     lines.append(", ".join([f"Python {platform.python_version()}", *sorted(versions)]))
@@ -68,6 +68,7 @@ def parts(device):
         "tokens": ("Throughput", throughput.measure, device, medium, 64 if real else 4),
         "rounds": ("A round between two peers", rounds, device, medium, [*every, ("DiLoCo", "int4")]),
         "large": ("A round of a large model", rounds, device, large, every[1:2]),
+        "card": ("Large models on 24 GB", card.measure, device),
     }
 
 

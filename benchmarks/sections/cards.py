@@ -109,15 +109,19 @@ def _bytes_a_parameter(method, *, crowded):
     return (high - low) / (many - few)
 
 
-def _model(sizes, *, lora):
-    """At its full size, in tensors that hold no values: one sample in bf16, with gradient checkpointing."""
+def llama(sizes, *, lora):
     import peft
     import transformers
 
+    build = transformers.AutoModelForCausalLM.from_config
+    model = build(transformers.LlamaConfig(**sizes), dtype=torch.bfloat16 if lora else torch.float32)
+    return peft.get_peft_model(model, peft.LoraConfig(r=16, target_modules="all-linear")) if lora else model
+
+
+def _model(sizes, *, lora):
+    """At its full size, in tensors that hold no values: one sample in bf16, with gradient checkpointing."""
     with torch.device("meta"):
-        model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes))
-        if lora:
-            model = peft.get_peft_model(model.bfloat16(), peft.LoraConfig(r=16, target_modules="all-linear"))
+        model = llama(sizes, lora=lora)
     with FakeTensorMode():
         for module in model.modules():
             for held in module._parameters, module._buffers:
