@@ -326,8 +326,9 @@ def test_in_a_crowd_a_lost_peer_costs_little_and_a_lost_lane_sends_only_its_grou
         assert to_the_group - to_volunteers, "those who pass a result on are sent it first"
 
 
-@pytest.mark.parametrize("offset", [0, 11])
+@pytest.mark.parametrize("offset", [0, 11, 122])
 def test_a_storm_in_groups(offset):
+    """In the last, a volunteer with a lane of one chunk drips its answer to an audit."""
     assert any(commit.plan.lanes for commit in simulate_public(FIRST_GROUPED_SEED + offset).world.commits)
 
 

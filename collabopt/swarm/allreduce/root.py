@@ -269,7 +269,9 @@ class Root:
             queued = crossing * sum(source.inputs_awaited(lane.position) for lane, source, _ in waiting)
             held_alone = self._note_held(waiting, step)
             for lane, source, waited in waiting:
-                waited -= queued if source.inputs_awaited(lane.position) else 0.0
+                if source.inputs_awaited(lane.position):
+                    # The plan's time includes the audits, so in a short lane `allowed` has most of theirs.
+                    waited -= min(queued, (2 - LEEWAY / len(lane.share)) * plan.seconds)
                 allowed = LEEWAY * max(plan.seconds / len(lane.share), quickest)
                 if waited > allowed:
                     source.held += step
