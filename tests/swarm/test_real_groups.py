@@ -39,7 +39,7 @@ def start(new_run, monkeypatch):  # noqa: F811
         member = kind(
             model, inner, peer=peer, run_id=peer.run_id, batch_size_per_step=4, min_peers=PEERS, **options
         )
-        member.model = model
+        member.model, member.peer_id = model, peer.peer_id
         return run.stack.enter_context(member)
 
     def start(kind, duty="reduce", **options):
@@ -78,10 +78,19 @@ def test_the_mean_is_exact_through_volunteers_and_a_newcomer_loads_through_them(
     assert_as_plain_pytorch(members[0].model)
     assert_identical(*(member.model for member in (*members, add_newcomer())))
     assert carried
-    pins, serve_state = [], Donor.serve
-    monkeypatch.setattr(Donor, "serve", lambda *args: pins.append(args[2]) or serve_state(*args))
-    assert_identical(members[0].model, add_newcomer().model)
-    assert not pins, "the second has the signed manifest from a carrier too"
+
+
+def test_a_second_newcomer_loads_with_no_stream_to_the_donor(start, monkeypatch):
+    # Probes on loopback are noise, and would choose other carriers for each newcomer.
+    monkeypatch.setattr("collabopt.swarm.coordinator.members.ALIKE", inf)
+    monkeypatch.setattr("collabopt.swarm.coordinator.loading.CARRIERS_GAIN", 0)
+    askers, serve = set(), Donor.serve
+    monkeypatch.setattr(Donor, "serve", lambda *args: askers.add(args[1].remote) or serve(*args))
+    members, _, add_newcomer = start(collabopt.CollaborativeOptimizer, target_batch_size=1)
+    train(members)
+    first, second = add_newcomer(), add_newcomer()
+    assert_identical(members[0].model, first.model, second.model)
+    assert first.peer_id in askers and second.peer_id not in askers
 
 
 def test_it_is_exact_too_where_volunteers_only_pass_the_result_on(start, monkeypatch):
