@@ -8,7 +8,7 @@ import torch
 import collabopt
 from collabopt.peer import handle_of
 from collabopt.swarm.allreduce.carried import LaneFeed
-from collabopt.swarm.coordinator import groups
+from collabopt.swarm.coordinator import groups, loading
 from collabopt.swarm.sync.carrier import Carrier
 from collabopt.swarm.sync.donor import Donor
 from tests.support.reference import assert_identical
@@ -30,7 +30,11 @@ def loss_of(model, peer, epoch):
 
 @pytest.fixture
 def start(new_run, monkeypatch):  # noqa: F811
-    monkeypatch.setattr(groups, "WORTHWHILE", inf)  # on loopback the owner alone would be as quick
+    # On loopback the owner alone is as quick as the volunteers, and probes differ a hundredfold by chance.
+    # The choices that go by them are tested on simulated links.
+    monkeypatch.setattr(groups, "WORTHWHILE", inf)
+    monkeypatch.setattr(loading, "CARRIERS_GAIN", 0)
+    monkeypatch.setattr("collabopt.swarm.coordinator.members.ALIKE", inf)
     run = new_run("open")
 
     def join(peer, kind, seed=0, **options):
@@ -81,9 +85,6 @@ def test_the_mean_is_exact_through_volunteers_and_a_newcomer_loads_through_them(
 
 
 def test_a_second_newcomer_loads_with_no_stream_to_the_donor(start, monkeypatch):
-    # Probes on loopback are noise, and would choose other carriers for each newcomer.
-    monkeypatch.setattr("collabopt.swarm.coordinator.members.ALIKE", inf)
-    monkeypatch.setattr("collabopt.swarm.coordinator.loading.CARRIERS_GAIN", 0)
     askers, serve = set(), Donor.serve
     monkeypatch.setattr(Donor, "serve", lambda *args: askers.add(args[1].remote) or serve(*args))
     members, _, add_newcomer = start(collabopt.CollaborativeOptimizer, target_batch_size=1)
