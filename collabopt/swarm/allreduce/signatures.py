@@ -42,44 +42,44 @@ def is_signed_by(seat: Seat, statement: bytes, signature: bytes) -> bool:
     return is_signed(seat.key, statement, signature)
 
 
-def _statement(purpose: str, plan: Plan, *fields: object) -> bytes:
-    return bytes(msgpack.packb(["collabopt", 1, purpose, plan.id, *fields]))
+def _statement(purpose: str, *fields: object) -> bytes:
+    return bytes(msgpack.packb(["collabopt", 1, purpose, *fields]))
 
 
 def sent(plan: Plan, chunk: int, digests: Sequence[bytes], magnitude: float) -> bytes:
     """A contributor's, over each piece, so that an audit need not fetch the others."""
-    return _statement("sent", plan, chunk, digests, magnitude)
+    return _statement("sent", plan.id, chunk, digests, magnitude)
 
 
 def received(plan: Plan, chunk: int, contributor: str) -> bytes:
     """A volunteer's, that it has that contributor's chunk."""
-    return _statement("received", plan, chunk, contributor)
+    return _statement("received", plan.id, chunk, contributor)
 
 
 def reduced(plan: Plan, chunk: int, digest: bytes, absent: Sequence[int], inputs: bytes) -> bytes:
     """A volunteer's, over its group's result and what it made that from."""
-    return _statement("reduced", plan, chunk, digest, digest_of([msgpack.packb(absent)]), inputs)
+    return _statement("reduced", plan.id, chunk, digest, digest_of([msgpack.packb(absent)]), inputs)
 
 
 def sealed(plan: Plan, chunk: int, digest: bytes) -> bytes:
     """The trusted reducer's, over the round's result."""
-    return _statement("sealed", plan, chunk, digest)
+    return _statement("sealed", plan.id, chunk, digest)
 
 
 def carried(plan: Plan, chunk: int, digest: bytes, seal: bytes) -> bytes:
     """A volunteer's, over what it gives to its group as the round's result."""
-    return _statement("carried", plan, chunk, digest, seal)
+    return _statement("carried", plan.id, chunk, digest, seal)
 
 
 def committed(outline: Plan, digest: bytes, figures: Mapping[str, float]) -> bytes:
     """The coordinator's, over all that a replica applies. `digest` is that of the chunks' digests."""
-    return _statement("committed", outline, digest_of([outline.packed]), digest, sorted(figures.items()))
+    return _statement("committed", outline.id, digest_of([outline.packed]), digest, sorted(figures.items()))
 
 
 def pinned(manifest: Manifest) -> bytes:
     """A donor's, over its snapshot."""
     contents = digest_of([manifest.header]), digest_of(manifest.digests)
-    return bytes(msgpack.packb(["collabopt", 1, "pinned", manifest.head.packed, *contents]))
+    return _statement("pinned", manifest.head.packed, *contents)
 
 
 def inputs_digest(inputs: Sequence[Input] | Sequence[Shown]) -> bytes:

@@ -71,7 +71,7 @@ class StateDownload:
 
     async def run(self, donors: Sequence[Contact], target: Sync | None = None) -> Snapshot:
         """The state of one of the donors, or a `PeerError`. With a `target`, a carrier is asked first."""
-        if target is not None and self._carriers.usable():
+        if target is not None:
             try:
                 if snapshot := await self._run_signed(donors[0], target):
                     return snapshot
@@ -112,8 +112,9 @@ class StateDownload:
         with ExitStack() as links:
             async with asyncio.TaskGroup() as group:
                 pinning = group.create_task(pin())
-                missing = await self._pull_from_carriers(carriers, donor, manifest, size, failed.set)
-                if not missing:
+                if missing := await self._pull_from_carriers(carriers, donor, manifest, size, failed):
+                    failed.set()
+                else:
                     pinning.cancel()
             await self._pull_from_donors(pinning.result() if missing else (), missing, size)
         return await self._assemble(manifest, size, donor.id)
@@ -134,9 +135,9 @@ class StateDownload:
         donor: Contact,
         manifest: Manifest,
         size: int,
-        on_failure: Callable[[], None] = lambda: None,
+        failed: asyncio.Event | None = None,
     ) -> Missing:
-        """Gives what is still missing. `on_failure` hears as soon as there will be any.
+        """Gives what is still missing. `failed` is set when a carrier fails while others go on.
 
         Every newcomer asks the same carrier for the same chunk, so that the donor sends it once. The first
         carrier has the last chunk, and so holds the manifest for the next newcomer.
@@ -152,16 +153,11 @@ class StateDownload:
             shares.setdefault(carrier, {})[digest] = None
 
         async def take(carrier: Contact, share: Missing, keep: Keep) -> bool:
-            whole = False
-            try:
-                with closing(await self._carriers.open(carrier)) as link:
-                    link.send(Carry(donor=donor.id, head=manifest.head))
-                    return (whole := await _pull_state(link, manifest, share, keep))
-            finally:
-                if not whole:
-                    on_failure()
+            with closing(await self._carriers.open(carrier)) as link:
+                link.send(Carry(donor=donor.id, head=manifest.head))
+                return await _pull_state(link, manifest, share, keep)
 
-        await self._carriers.gather(shares, take, partial(self._keep, size))
+        await self._carriers.gather(shares, take, partial(self._keep, size), failed=failed)
         return dict.fromkeys(digest for digest in missing if digest not in self._have)
 
     async def _pin_all(

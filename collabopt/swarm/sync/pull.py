@@ -90,8 +90,12 @@ class Carriers:
         take: Callable[[Contact, Missing, Keep], Awaitable[bool]],
         keep: Keep,
         at_most: float = inf,
+        failed: asyncio.Event | None = None,
     ) -> list[Contact]:
-        """`take` each one's share. Returns those that failed or lagged far behind, who are shunned."""
+        """`take` each one's share. Returns those that failed or lagged far behind, who are shunned.
+
+        `failed` is set when one fails while the others go on.
+        """
         began, unfinished, received = now(), dict.fromkeys(shares), 0
         latest = began + at_most
 
@@ -115,6 +119,8 @@ class Carriers:
                     if 2 * len(unfinished) <= len(shares):
                         latest = min(latest, now() + 2 * (now() - began) + SILENCE)
                         move_limit()
+            if failed and carrier in unfinished:
+                failed.set()
 
         with suppress(TimeoutError):
             async with asyncio.timeout(None) as limit, asyncio.TaskGroup() as group:
