@@ -132,6 +132,18 @@ def test_connecting_anew_earns_no_further_probe():
         assert world.sent("probe", to=restless) and not world.sent("probe", to=restless, since=since)
 
 
+@pytest.mark.parametrize(("returns", "sits_out"), [(2, False), (inf, True)])
+def test_one_that_keeps_leaving_while_it_is_probed_pays_for_the_organisers_link(returns, sits_out):
+    with public_world(2, values=6000) as world:
+        organiser, _ = world.open_run(2, up=20e3, down=80e3, organiser={"up": 20e3, "down": 40e3})
+        restless = world.add_volunteer(odd=True, up=20e3, down=80e3)
+        cuts = world.after(restless, "probe", lambda _: world.cut(restless, organiser), times=returns)
+        world.run(90)
+        assert 2 <= cuts.fired <= 6
+        assert bool(world.told(restless, "sits out")) == sits_out
+        assert bool(world.counted(restless, 0)) != sits_out
+
+
 def test_connecting_anew_does_not_spare_a_late_volunteer_its_probe():
     with public_world(3, values=20_000) as world:
         organiser, (late, *_) = world.open_run(3, **link(10))
@@ -356,6 +368,21 @@ def test_rounds_go_on_beside_a_trusted_peer_that_volunteers_cannot_dial():
         assert deputy.host.accepts(organiser.host) and not deputy.host.accepts(volunteers[0].host)
         assert world.measure(40).samples_per_second > 0.9 * usual.samples_per_second
         assert world.told(organiser, "cannot connect to") and not blamed(world)
+
+
+def test_newcomers_are_not_sent_to_a_trusted_peer_that_the_others_cannot_dial():
+    """Its state would cross the organiser's link twice, and its answers would queue behind that."""
+    with public_world(3) as world:
+        organiser, _ = world.open_run(3)
+        deputy = world.add_deputy(follows=True)
+        world.until(lambda: world.told(organiser, "cannot connect to"))
+        since = world.now
+        for _ in range(6):
+            newcomer = world.add_volunteer()
+            world.instead_of(newcomer, "reach", lambda *_: None)  # as while its dial hangs at a firewall
+            world.goes_on(newcomer, rounds=1)
+        assert len(world.sent("manifest", by=organiser, since=since)) == 6
+        assert not world.sent("manifest", by=deputy, since=since)
 
 
 # Departures
@@ -708,6 +735,8 @@ def test_a_probe_that_makes_a_volunteer_late_does_not_earn_it_another():
         pytest.param(4076, id="a_costly_seat_among_peers_that_come_and_go"),
         pytest.param(427, id="a_newcomer_whose_first_contribution_is_small"),
         pytest.param(66, id="a_newcomer_that_never_counts_and_comes_back"),
+        pytest.param(2318, id="a_slow_download_that_makes_each_diloco_turn_late"),
+        pytest.param(4896, id="a_slow_download_beside_a_coarser_codec"),
         pytest.param(1_000_258, id="a_volunteer_that_withholds_its_lane"),
     ],
 )

@@ -44,6 +44,8 @@ class Attempt:
     extra_grace: dict[MemberState, float] = field(default_factory=dict)
     """For those that had no samples at the call. It is not free of charge."""
     backlog: Backlog = field(default_factory=Backlog)
+    due: frozenset[MemberState] = frozenset()
+    """Those that had something to give at the call: a batch, or under DiLoCo a whole turn."""
     phase: RoundPhase = RoundPhase.CALLING
     ready: dict[MemberState, Ready] = field(default_factory=dict)
     ready_at: dict[MemberState, float] = field(default_factory=dict)

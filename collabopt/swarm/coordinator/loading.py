@@ -54,7 +54,7 @@ class Loading:
                 free, member.loading_since = free - 1, now()
             member.told_head, member.suspended = head, False
             own = member.head
-            member.has_fetched |= own != head
+            member.was_served |= own != head
             overruled = own if own and head and best_history([head, own]) != head else None
             # A trusted member's word decides, so it waits for no stranger.
             others = [] if member.trusted or own == head else [m for m in carriers if m is not member]
@@ -118,7 +118,9 @@ class Loading:
         """Carriers can share out a snapshot only if all newcomers ask for the same donor's."""
         others = [member for member in holders if member is not asker]
         shuffled = others if in_order else self._random.sample(others, len(others))
-        direct = [member for member in shuffled if asker.reaches.get(member.id, True)] or shuffled
+        # Until it has tried, a stranger is taken to fare as the others have.
+        direct = [m for m in shuffled if asker.reaches.get(m.id, asker.trusted or not m.out_of_reach)]
+        direct = direct or shuffled
         return tuple(member.contact for member in sorted(direct, key=lambda m: not m.dialable)[:DONORS])
 
 

@@ -44,8 +44,8 @@ class MemberState:
     dialable: bool | None = None
     commits_sent: int = 0
     told_head: Head | str | None = "nothing"
-    has_fetched: bool = False
-    """It has been sent to a donor."""
+    was_served: bool = False
+    """It has been probed, or sent to a donor."""
     guest_until: float | None = None
     """By then it should have what it was sent to the carriers for. Only a whole contribution renews that."""
     carries_until: float = -inf
@@ -206,7 +206,7 @@ class MemberState:
         self.probe_awaited_until, self.in_probe = -inf, False
 
     def begin_probe(self) -> None:
-        self.in_probe = self.probe_awaited_until > -inf
+        self.in_probe, self.was_served = self.probe_awaited_until > -inf, True
 
     def note_rates(self, shown: Bandwidth) -> None:
         """A round has shown at least these, so a probe that found less had to share the line."""

@@ -136,10 +136,10 @@ class MemberTable:
             vars(member).update(past._asdict())
 
     def remove(self, member: MemberState, at: float) -> None:
-        """A stay in which it has only fetched counts as a missed round, or each return would be free."""
+        """A stay in which it has only been served counts as a missed round, or each return would be free."""
         del self.members[member.id]
         if not member.trusted:
-            if member.has_fetched and not member.counted:
+            if member.was_served and not member.counted:
                 member.idle_rounds += 1
                 if member.idle_rounds > FREE_ROUNDS and self.is_fed(member, at):
                     self.charge(

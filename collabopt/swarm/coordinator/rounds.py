@@ -366,6 +366,7 @@ class Rounds:
             self._attempt = Attempt(
                 self._number, head, fragment, layout, claimed, now(), grace, slack, extra, self._backlog
             )
+            self._attempt.due = frozenset(member for member in counted if member.due)
             self._seating.prober.note_links_free(False)
             call = partial(Call, attempt=self._number, parent=head.id)
             plain = call(grace=grace)

@@ -85,7 +85,7 @@ class RoundTimer:
             if member in attempt.ready and not attempt.backlog.excuses(member, at):
                 excused = attempt.called_at + attempt.grace if attempt.ready[member].samples else before
                 self._table.charge(member, at - max(before, excused), now())
-                if not attempt.claimed.get(member):  # or it is only ending the batch that the call found
+                if member not in attempt.due:  # or it is only ending the batch that the call found
                     self._note_wait(member, at - before, at - excused)
 
     def note_cut(self, attempt: Attempt, member: MemberState, at_least: float) -> None:
@@ -127,19 +127,16 @@ class RoundTimer:
         table, usual = self._table, median_low(seat.samples for seat in plan.seats if seat.samples)
         period, seconds = self._seating.gathering + now() - attempt.started_at, now() - self.began
         waits = self._take_waits(attempt, plan)
-        # As with seats, or a few on quick links could have the run to themselves.
+        # As with seats: of three or more, a few on quick links must not have the run to themselves.
         absent = sum(table.sits_out(member, now()) for member in table.members.values())
-        most_remain = plan.contributors > absent + 2
+        most_remain = plan.contributors > absent + 2 or not absent
         for member, seat in zip(attempt.seats, plan.seats, strict=True):
             if not seat.samples or member.trusted or seat.missed:
                 continue
             part = seat.samples / plan.samples
             waited, excused = waits.get(member, (0.0, 0.0))
-            bearable = seconds - waited + NEGLIGIBLE_SECONDS >= BEARABLE_GOODPUT * (1 - part) * seconds
-            exact = seat.codec == plan.codec
-            if bearable or not exact:  # `auto` is there to let slow uplinks count
-                saved = period * min(part, usual / plan.samples)
-                saved -= max(excused - NEGLIGIBLE_SECONDS, 0.0) if exact else 0.0
+            if seconds - waited + NEGLIGIBLE_SECONDS >= BEARABLE_GOODPUT * (1 - part) * seconds:
+                saved = period * min(part, usual / plan.samples) - max(excused - NEGLIGIBLE_SECONDS, 0.0)
                 table.penalties.credit(member.account, max(saved, 0.0) / 2)
                 member.excess = None
             elif plan.contributors > table.min_peers():
@@ -158,9 +155,11 @@ class RoundTimer:
     def _take_waits(self, attempt: Attempt, plan: Plan) -> dict[MemberState, tuple[float, float]]:
         """Those since the last commit, with the one for this round's last upload."""
         last_up, held_alone = _furthest(_held(attempt))
-        # A carrier's upload shares its link with its lane, which the plan allows for.
-        if (laggard := attempt.seated(last_up)) and not (plan.carried and attempt.seats[laggard].reduces):
-            self._note_wait(laggard, held_alone, now() - attempt.upload_due(laggard, plan))
+        if laggard := attempt.seated(last_up):
+            seat = attempt.seats[laggard]
+            # `auto` is there to let slow uplinks count, and a carrier's upload shares its link with its lane.
+            if seat.codec == plan.codec and not (plan.carried and seat.reduces):
+                self._note_wait(laggard, held_alone, now() - attempt.upload_due(laggard, plan))
         waits, self._waits = self._waits, {}
         return waits
 
