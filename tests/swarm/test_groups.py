@@ -8,6 +8,7 @@ import pytest
 
 from benchmarks.liars import UNPROVEN, Liars
 from collabopt.protocol.records import SMALL_RUN
+from collabopt.swarm.allreduce.checks import AuditDraw
 from collabopt.swarm.coordinator import cohorts, groups
 from collabopt.swarm.coordinator.goodput import Size
 from collabopt.swarm.rpc.link import WireLink
@@ -302,14 +303,17 @@ def test_in_a_crowd_quick_batches_are_reported_once_a_second():
 CROWD = Scale(68, 16, 4, organiser=(MBIT,) * 2, link=(4 * MBIT, 20 * MBIT), batch_seconds=1.0)
 
 
-def test_in_a_crowd_a_lost_peer_costs_little_and_a_lost_lane_sends_only_its_group_to_the_organiser():
+def test_in_a_crowd_a_lost_peer_costs_little_and_a_lost_lane_sends_only_its_group_to_the_root(
+    monkeypatch,
+):
+    monkeypatch.setattr(AuditDraw, "pieces", lambda *_: ())  # each audit moves a commit by seconds, by chance
     with grouped_run(CROWD, same_start=True, target=16) as run, patch.object(groups, "LARGEST_GROUP", 16):
         world = run.world
         world.until(lambda: run.organiser.head.epoch and run.plan.has_many_groups, within=400)
-        usual = run.measure(3)  # an audit moves a single commit by seconds
+        usual = run.measure(3)
         plain = next(node for node in run.volunteers if node.host.reach != "open")
         world.after(plain, "ready", world.unplug)
-        assert world.await_rounds(1) < usual.round_seconds + 2.5
+        assert world.await_rounds(1) < usual.round_seconds + 1.5
         assert plain.name not in world.commits[-1].samples
 
         since = world.now

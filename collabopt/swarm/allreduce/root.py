@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
+from math import inf
 from statistics import median_low
 
 import numpy
@@ -278,11 +279,18 @@ class Root:
                 # Whatever the other lanes show, since they may all be held up.
                 stuck = waited > 3 * plan.seconds + 4 * plan.slack
                 stuck |= source.volunteer is not None and elapsed > 6 * plan.seconds + PATIENCE
+                stuck |= source.volunteer is not None and self._is_left_behind(lane)
                 behind = now() - began - allowed * (lane.position + 1)
                 held = self._note_lag(lane, source, max(waited - allowed, behind), step)
                 late = max(held, held_alone) > 2 * plan.slack
                 if stuck or (late and elapsed > plan.seconds + 2 * plan.slack):
                     self._stop_waiting(lane, source)
+
+    def _is_left_behind(self, lane: _Lane) -> bool:
+        """With our link to itself, it has taken a whole plan's time for one chunk. No audit explains that."""
+        ends = [each.ended_at or inf for each in self._lanes if each is not lane] or [inf]
+        allowed = max(self._plan.seconds, self._seconds_to_take_over(lane)) + 2 * self._plan.slack
+        return now() - max(*ends, lane.waiting_since or inf) > allowed
 
     def _note_lag(self, lane: _Lane, source: LaneSource, lag: float, seconds: float) -> float:
         """Returns the waiting that counts against the source, after so many more seconds of it.
