@@ -20,6 +20,7 @@ from collabopt.protocol.news import (
 from collabopt.protocol.records import (
     MAX_LANES,
     MAX_MEMBERS,
+    MAX_SECONDS,
     Count,
     Digest,
     Head,
@@ -345,6 +346,8 @@ class Start(Record):
     brief: Brief | None = None
     on_probation: bool = False
     """You have a strike or a dispute, so you must account for your lane: see `Receipt` and `Working`."""
+    pace: Annotated[float, Field(ge=1e-9, le=MAX_SECONDS)] | None = None
+    """Send a chunk for each that arrives, which should be once in about so many seconds."""
 
 
 class Commit(Record):

@@ -356,7 +356,7 @@ class Session:
                 *common, self._signer, self._env.offload, self._link.send, start
             )
         else:
-            attempt.exchange = AllReduce(*common)
+            attempt.exchange = AllReduce(*common, start.pace)
         attempt.traffic = self._mesh.traffic()
         attempt.task = self._tasks.spawn(self._exchange(attempt, attempt.exchange))
         self._throttle.round_began()

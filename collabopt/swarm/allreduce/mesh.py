@@ -144,9 +144,13 @@ class Mesh:
         if route in self._outlets and not (abandoned := self._outlets[route][0]).idle:
             self.abandon(abandoned, 0.0)
         if route not in self._outlets:
+            began = now()
             link = await self._connections.open(
                 reducer.contact, anyone=reducer.reduces is not None, patience=patience
             )
+            if self._connections.env.gate is None:
+                # With no handshake, the greeting may have come with the opening, and seem to take no time.
+                link.round_trip = now() - began
             self._outlets[route], self._routes[link] = (link, SendWindow(link)), route
         link, window = self._outlets[route]
         link.send(part)

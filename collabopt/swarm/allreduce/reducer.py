@@ -23,6 +23,7 @@ from collabopt.protocol.spec import Chunk, Layout
 from collabopt.swarm.allreduce.chunks import as_bytes, codec_for, digests_of, pieces_of, receive_chunk
 from collabopt.swarm.allreduce.combine import Combiner, Input, is_slow
 from collabopt.swarm.allreduce.mesh import MIN_WINDOW_CHUNKS, Mesh, opening_bytes
+from collabopt.swarm.allreduce.pacer import RESULT_LAG, Pacer
 from collabopt.swarm.allreduce.signatures import is_signed_by, sent
 from collabopt.swarm.environment import Offload, now
 from collabopt.swarm.rpc.link import Link, Payload, PeerError, drain
@@ -128,12 +129,14 @@ class Reducer:
         findings: Findings,
         group: Group | None = None,
         outlet: Outlet | None = None,
+        pacer: Pacer | None = None,
     ) -> None:
         seats = plan.seats if group is None else group.seats
         self._quorum = plan.quorum if group is None else group.quorum
         self._signed = group is not None
         self._on_taken = group and group.on_taken
         self._outlet = outlet
+        self._pacer = pacer or Pacer()
         self._plan = plan
         self._layout = layout
         self._robust = layout.robust
@@ -182,7 +185,7 @@ class Reducer:
             self._waiting.append(link)
         else:
             self._listeners.append(link)
-            _send(link, results[resume.chunk - self._share.start if resume else 0 :])
+            self._send(link, results[resume.chunk - self._share.start if resume else 0 :])
         if (sender := self._senders.get(link.remote)) is not None:
             sender.link, sender.arrivals, sender.chunk_began = link, [now()] * first, link.bytes_received
             try:
@@ -195,8 +198,9 @@ class Reducer:
         self._forget_if_served()
         if turn:
             await asyncio.sleep(turn)
-            _send(link, results)
+            self._send(link, results)
         del results
+        await self._pacer.flushed(link)  # an idle link sends no heartbeats
         link.idle = True
         await drain(link, PATIENCE + 4 * self._plan.seconds)
 
@@ -215,6 +219,7 @@ class Reducer:
                 await self._room.wait()
             signed = await link.receive(Signed, limit=256, patience=patience) if self._signed else None
             payload = await receive_chunk(link, chunk := sender.chunks[position], patience)
+            self._pacer.received(link)
             if sender.ended:
                 raise PeerError(sender.id, "was cut off")
             found = Input(sender.seat, chunk.codec, payload, magnitude)
@@ -316,7 +321,12 @@ class Reducer:
     def publish(self, *frames: Sealed | Payload) -> None:
         self._results.append(frames)
         for link in self._listeners:
-            _send(link, [frames])
+            self._send(link, [frames])
+
+    def _send(self, link: Link, results: Sequence[Frames]) -> None:
+        for frames in results:
+            for frame in frames:
+                self._pacer.send(link, frame, RESULT_LAG)
 
     def finish(self) -> None:
         self._findings.combiner.free()
@@ -405,12 +415,6 @@ class Reducer:
                     self._outlet.reroute(error)  # its lane may be what fills its uplink
                 else:
                     self.cut(error, late=True)
-
-
-def _send(link: Link, results: Sequence[Frames]) -> None:
-    for frames in results:
-        for frame in frames:
-            link.send(frame)
 
 
 def _turns(plan: Plan) -> dict[str, float]:

@@ -57,6 +57,7 @@ class Attempt:
     """The seconds that the plan allows for it."""
     guest_seconds: float = 0.0
     """What the plan allows on top, for the guests that share the carriers' uplinks."""
+    pace: float | None = None
     done: dict[MemberState, Done] = field(default_factory=dict)
     done_at: dict[MemberState, float] = field(default_factory=dict)
     fetching: set[MemberState] = field(default_factory=set)

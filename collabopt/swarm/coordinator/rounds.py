@@ -493,7 +493,8 @@ class Rounds:
         if table.duty != "none" and len(plan.seats) > SMALL_RUN:
             attempt.excerpted = {member for member in attempt.members if not member.trusted}
         attempt.on_probation = self._volunteers.on_probation(attempt) if plan.volunteers_reduce else set()
-        whole = cache(partial(Start, plan=plan))  # packed once
+        attempt.pace = self.timer.pacing.pace(plan, attempt.layout)
+        whole = cache(partial(Start, plan=plan, pace=attempt.pace))  # packed once
         for member in attempt.members:
             start = partial(Start, plan=plan.excerpt(member.id)) if member in attempt.excerpted else whole
             if member.id == self._me and plan.volunteers_reduce:

@@ -13,6 +13,7 @@ from collabopt.swarm.coordinator.goodput import NEGLIGIBLE_SECONDS, ReducerRate
 from collabopt.swarm.coordinator.member_state import FREE_ROUNDS, MemberState
 from collabopt.swarm.coordinator.members import MemberTable
 from collabopt.swarm.coordinator.monitor import RoundMonitor
+from collabopt.swarm.coordinator.pacing import Pacing
 from collabopt.swarm.coordinator.seating import Seating
 from collabopt.swarm.coordinator.volunteers import Volunteers
 from collabopt.swarm.environment import now
@@ -36,6 +37,7 @@ class RoundTimer:
         self._volunteers = volunteers
         self._seating = seating
         self.speeds = planner.Speeds()
+        self.pacing = Pacing()
         self.monitor = RoundMonitor(table, self.speeds)
         self.began = now()
         """When the last commit was."""
@@ -99,10 +101,12 @@ class RoundTimer:
             self._losses *= LOSS_MEMORY
         else:
             self.note_loss()
-        seated = {member.id for member in attempt.seats}
-        self.speeds.record(
-            {m.id: {k: v for k, v in d.rates.items() if k in seated} for m, d in attempt.done.items()}
-        )
+        self.pacing.record(plan, attempt.layout, now() - attempt.started_at, paced=attempt.pace is not None)
+        if attempt.pace is None:
+            seated = {member.id for member in attempt.seats}
+            self.speeds.record(
+                {m.id: {k: v for k, v in d.rates.items() if k in seated} for m, d in attempt.done.items()}
+            )
         self._note_in_journal(attempt, plan, plan.head_after(digest), figures)
         self._seating.note_gathering(max(attempt.started_at - self._delivered_at - self._retrying, 0.0))
         self._settle_accounts(attempt, plan)
@@ -127,9 +131,9 @@ class RoundTimer:
         table, usual = self._table, median_low(seat.samples for seat in plan.seats if seat.samples)
         period, seconds = self._seating.gathering + now() - attempt.started_at, now() - self.began
         waits = self._take_waits(attempt, plan)
-        # As with seats: of three or more, a few on quick links must not have the run to themselves.
+        # As with seats, or a few on quick links could have the run to themselves.
         absent = sum(table.sits_out(member, now()) for member in table.members.values())
-        most_remain = plan.contributors > absent + 2 or not absent
+        most_remain = plan.contributors > absent + 2
         for member, seat in zip(attempt.seats, plan.seats, strict=True):
             if not seat.samples or member.trusted or seat.missed:
                 continue

@@ -60,6 +60,7 @@ class Link(ABC):
     with_heartbeat: Message | None = None
     """Follows each that we send, in the same turn of the loop."""
     bytes_sent = 0
+    _bytes_read = 0
     _asked_at: float | None = None
 
     @property
@@ -79,7 +80,8 @@ class Link(ABC):
 
     def expect_echo(self) -> None:
         """The next frame to arrive will be a prompt answer to the one just sent."""
-        self._asked_at = now()
+        if self.bytes_received == self._bytes_read:  # or a heartbeat that has been waiting would pass for it
+            self._asked_at = now()
 
     @abstractmethod
     async def next_frame(
@@ -187,6 +189,7 @@ class WireLink(Link):
 
     async def _read(self, size: int) -> bytearray:
         self.reading = True
+        self._bytes_read += size
         try:
             return await self._stream.read(size)
         except ConnectionError:
