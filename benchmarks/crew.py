@@ -198,9 +198,9 @@ class Crew:
                 living[line].receive()
         return True
 
-    def rounds(self, count):
+    def rounds(self, count, patience=PATIENCE):
         """Run rounds one at a time. Each lasts from the first worker's start to the last one's end."""
-        spans = [self.call("round") for _ in range(count)]
+        spans = [self.call("round", patience=patience) for _ in range(count)]
         return [max(end for _, end in span) - min(start for start, _ in span) for span in spans]
 
     def await_commits(self, count, on=None):

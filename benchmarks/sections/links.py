@@ -4,7 +4,7 @@ from functools import partial
 from statistics import median
 from typing import NamedTuple
 
-from benchmarks.crew import Crew
+from benchmarks.crew import BenchmarkError, Crew
 from benchmarks.figures import at_least, seconds, table
 from benchmarks.systems.gloo import GlooAllReduce
 from benchmarks.systems.hivemind import HivemindAllReduce
@@ -16,6 +16,7 @@ LIMIT = 1500
 PEERS = 4
 PROBING_ROUNDS = PEERS + 2
 """In its first rounds, the coordinator measures one link after another, and shares settle."""
+ROUND_PATIENCE = 40.0
 SYSTEMS = {"gloo": "gloo", "hivemind": "hivemind", "ours": "collabopt"}
 
 
@@ -53,9 +54,9 @@ def limit(payload_bytes, rates):
 def _time_rounds(system, crew, case, warm_up, rounds):
     """The median round, and the CPU-seconds that a peer spends on one."""
     crew.shape(case.rates)
-    crew.rounds(warm_up)
+    crew.rounds(warm_up, ROUND_PATIENCE)
     before = sum(worker.cpu_seconds() for worker in crew.workers)
-    duration = median(crew.rounds(rounds))
+    duration = median(crew.rounds(rounds, ROUND_PATIENCE))
     used = sum(worker.cpu_seconds() for worker in crew.workers) - before
     return {system: duration, f"{system}_cpu": used / rounds / PEERS}
 
@@ -84,14 +85,22 @@ def _measure_case(case, values, warm_up, rounds):
 
     told = {"hivemind_told": case.rates} if case.uneven else {}
     for name, bandwidths in {"hivemind": None, **told}.items():
-        with Crew() as crew:
-            options = {"peers": PEERS, "codec": case.codec, "bandwidths": bandwidths}
-            crew.start(HivemindAllReduce, values, count=PEERS, delay=delay, **options)
-            if error := crew.call("codec_error", case.codec)[0]:
-                result["hivemind_error"] = error
-            else:
-                result |= _time_rounds(name, crew, case, 1, rounds)
+        measure_it = partial(_measure_hivemind, name, case, values, rounds, bandwidths)
+        try:
+            result |= measure_it()
+        except BenchmarkError as error:  # one of its rounds sometimes never ends
+            print(f"  hivemind gets a second try: {error}", flush=True)
+            result |= measure_it()
     return result
+
+
+def _measure_hivemind(name, case, values, rounds, bandwidths):
+    with Crew() as crew:
+        options = {"peers": PEERS, "codec": case.codec, "bandwidths": bandwidths}
+        crew.start(HivemindAllReduce, values, count=PEERS, delay=case.round_trip / 4, **options)
+        if error := crew.call("codec_error", case.codec)[0]:
+            return {"hivemind_error": error}
+        return _time_rounds(name, crew, case, 1, rounds)
 
 
 def measure(quick):

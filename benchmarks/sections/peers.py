@@ -10,16 +10,16 @@ from benchmarks.systems.ours import Ours, lockstep
 from benchmarks.systems.sockets import connect_all
 from benchmarks.workloads import Synthetic
 
-LIMIT = 400
+LIMIT = 600
 COUNTS, ROUNDS = [2, 4, 8, 16], 7
 # Slow enough that the links are the limit, and not the one machine that encrypts for sixteen peers.
 RATE, PARAMETERS = 25, 1_000_000
 
 
-def _time_rounds(crew):
+def _time_rounds(crew, warm_up):
     """The median round, and the segments that a peer sends again in one."""
     crew.shape([RATE] * len(crew.workers))
-    crew.rounds(1)
+    crew.rounds(warm_up)
     before = sum(worker.host.resent_segments() for worker in crew.workers)
     duration = median(crew.rounds(ROUNDS))
     resent = sum(worker.host.resent_segments() for worker in crew.workers) - before
@@ -29,10 +29,10 @@ def _time_rounds(crew):
 def _measure_count(count, parameters):
     with Crew() as crew:
         crew.start(Ours, partial(Synthetic, parameters=parameters), **lockstep(count))
-        ours = _time_rounds(crew)
+        ours = _time_rounds(crew, count + 2)  # its first rounds wait for a probe of each link
     with Crew() as crew:
         connect_all(crew, count, parameters)
-        tcp = _time_rounds(crew)
+        tcp = _time_rounds(crew, 1)
     return {"peers": count, "limit": limit(4 * parameters, [RATE] * count), **ours, "tcp": tcp}
 
 
