@@ -10,6 +10,7 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from itertools import islice
+from math import inf
 
 from collabopt._util.forks import not_inherited
 from collabopt.net.interfaces import Bytes
@@ -20,6 +21,9 @@ _HIGH_WATER = 256 * 1024
 _PARTS_PER_SEND = 64
 # How long a closed stream keeps its socket while the other end takes nothing.
 _LINGER = 30.0
+# About once in 5,000 closes on a busy machine, the daemon resets the stream instead. The other daemon then
+# drops what it has not passed on, so the last bytes get a head start.
+_END_DELAY = 0.05
 
 
 class SocketStream:
@@ -47,6 +51,7 @@ class SocketStream:
         self._queue: deque[memoryview] = deque()
         self._queued = 0
         self._sending = False
+        self._sent_at = -inf
         self._writable = True
         self._has_room = asyncio.Event()
 
@@ -187,6 +192,7 @@ class SocketStream:
             self._stop_sending()
             return
         self._queued -= sent
+        self._sent_at = self._loop.time()
         if sent and self._linger is not None:
             self._extend_linger()
         while queue and sent >= len(queue[0]):
@@ -204,8 +210,11 @@ class SocketStream:
             self._loop.add_writer(self._descriptor, self._send)
 
     def _send_end(self) -> None:
-        with suppress(OSError):
-            self._socket.shutdown(socket.SHUT_WR)
+        def shut_down() -> None:
+            with suppress(OSError):
+                self._socket.shutdown(socket.SHUT_WR)
+
+        self._loop.call_later(max(0.0, self._sent_at + _END_DELAY - self._loop.time()), shut_down)
 
     def _extend_linger(self) -> None:
         if self._linger is not None:
