@@ -16,6 +16,8 @@ from collabopt.protocol.contact import Contact
 log = logging.getLogger(__name__)
 
 WRONG_PEER = "a peer with another id answers there"
+# The daemon's words when the other end closed the connection just before a stream was opened on it.
+_CONNECTION_GONE = "connection failed"
 # What the daemon's many-line errors contain, and what we say instead. The first match counts.
 _CAUSES = {
     "peer id mismatch": WRONG_PEER,
@@ -85,9 +87,12 @@ class Libp2pTransport:
         return stop
 
     async def open(self, contact: Contact, protocol: str) -> SocketStream:
-        await self.connect(contact)
-        with _in_our_words():
-            return await self._control.open_stream(contact.id, protocol)
+        try:
+            return await self._open(contact, protocol)
+        except ConnectionError as error:
+            if str(error) != _CONNECTION_GONE:
+                raise
+        return await self._open(contact, protocol)
 
     async def connect(self, contact: Contact) -> None:
         """Make sure of a connection to the peer, or raise `ConnectionError`."""
@@ -123,6 +128,11 @@ class Libp2pTransport:
     async def restore_listeners(self) -> None:
         for protocol in list(self._handlers):
             await self._tell_daemon(protocol)
+
+    async def _open(self, contact: Contact, protocol: str) -> SocketStream:
+        await self.connect(contact)
+        with _in_our_words():
+            return await self._control.open_stream(contact.id, protocol)
 
     async def _tell_daemon(self, protocol: str) -> None:
         # A daemon that is down is told when it is back.

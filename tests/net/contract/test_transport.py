@@ -128,6 +128,19 @@ async def test_a_stream_closed_as_soon_as_it_is_written_delivers(nodes):
         assert await (await streams.get()).read(1) == bytes([number])
 
 
+@pytest.mark.parametrize("network", ["libp2p"], indirect=True)
+async def test_last_words_get_a_head_start_on_the_end_of_their_stream(ends, monkeypatch):
+    monkeypatch.setattr("collabopt.net.stream._END_DELAY", 3600)
+    near, far = ends
+    near.write(b"last")
+    near.close()
+    assert await far.read(4) == b"last"
+    with pytest.raises(TimeoutError):
+        await asyncio.wait_for(far.read(1), 0.2)
+    far.reset()
+    await until(lambda: not near.is_flushing)
+
+
 async def test_closing_fails_the_waiting_calls_and_all_later_ones(ends):
     near, _ = ends
     reading = asyncio.create_task(near.read(1))
@@ -198,7 +211,9 @@ async def test_a_peer_holds_the_streams_of_a_thousand_volunteers(nodes):
 async def test_peers_open_many_streams_to_each_other_at_once(network, nodes):
     pair = nodes[1], await network.add()
     queues = [await accepting(node, PROTOCOL) for node in pair]
-    await pair[0].transport.disconnect(pair[1].transport.contact.id)
+    # Each drops its end, or one could open its streams on a connection that the other has just closed.
+    for node, other in pair, pair[::-1]:
+        await node.transport.disconnect(other.transport.contact.id)
 
     async def call(dialler, listener, number):
         stream = await dialler.transport.open(listener.transport.contact, PROTOCOL)
@@ -212,6 +227,20 @@ async def test_peers_open_many_streams_to_each_other_at_once(network, nodes):
 
     calls = [call(*pair[::step], number) for step in (1, -1) for number in range(40)]
     assert (await asyncio.gather(*calls, *map(echo, queues)))[:80] == [*range(40), *range(40)]
+
+
+@pytest.mark.parametrize("network", ["libp2p"], indirect=True)
+async def test_a_connection_that_ends_just_before_a_stream_opens_is_made_again(nodes, monkeypatch):
+    listener, dialler = nodes
+
+    async def find_it_gone(peer_id, _):
+        monkeypatch.undo()
+        await dialler.transport.disconnect(peer_id)
+        await listener.transport.disconnect(dialler.transport.contact.id)
+        raise ConnectionError("connection failed")
+
+    monkeypatch.setattr(dialler.transport._control, "open_stream", find_it_gone)
+    await exchange(dialler, listener, PROTOCOL, await accepting(listener, PROTOCOL))
 
 
 async def test_an_outbound_only_peer_is_reached_over_the_connection_that_it_made(network):
