@@ -14,8 +14,6 @@ from benchmarks.workloads import Synthetic
 
 LIMIT = 1500
 PEERS = 4
-PROBING_ROUNDS = PEERS + 2
-"""In its first rounds, the coordinator measures one link after another, and shares settle."""
 ROUND_PATIENCE = 40.0
 SYSTEMS = {"gloo": "gloo", "hivemind": "hivemind", "ours": "collabopt"}
 
@@ -40,6 +38,11 @@ CASES = [
     Case("50 MB as int8, 50 Mbit/s", 50, (50,) * 4, 0.85, codec="int8"),
     Case("25 MB, 100 Mbit/s, 100 ms round trip", 25, (100,) * 4, 0.80, round_trip=0.1),
 ]
+
+
+def probing_rounds(peers):
+    """In its first rounds, the coordinator measures one link after another, and shares settle."""
+    return peers + 2
 
 
 def limit(payload_bytes, rates):
@@ -104,7 +107,7 @@ def _measure_hivemind(name, case, values, rounds, bandwidths):
 
 
 def measure(quick):
-    values_in_megabyte, warm_up, rounds = (50_000, 1, 1) if quick else (250_000, PROBING_ROUNDS, 7)
+    values_in_megabyte, warm_up, rounds = (50_000, 1, 1) if quick else (250_000, probing_rounds(PEERS), 7)
     return {
         case.label: _measure_case(case, case.megabytes * values_in_megabyte, warm_up, rounds)
         for case in CASES

@@ -5,7 +5,7 @@ from statistics import median
 
 from benchmarks.crew import Crew
 from benchmarks.figures import at_least, seconds, table
-from benchmarks.sections.links import limit
+from benchmarks.sections.links import limit, probing_rounds
 from benchmarks.systems.ours import Ours, lockstep
 from benchmarks.systems.sockets import connect_all
 from benchmarks.workloads import Synthetic
@@ -29,7 +29,7 @@ def _time_rounds(crew, warm_up):
 def _measure_count(count, parameters):
     with Crew() as crew:
         crew.start(Ours, partial(Synthetic, parameters=parameters), **lockstep(count))
-        ours = _time_rounds(crew, count + 2)  # its first rounds wait for a probe of each link
+        ours = _time_rounds(crew, probing_rounds(count))
     with Crew() as crew:
         connect_all(crew, count, parameters)
         tcp = _time_rounds(crew, 1)
