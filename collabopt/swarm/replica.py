@@ -102,7 +102,7 @@ class Offer(NamedTuple):
     sample_weight: float = 1.0
     fingerprint: bytes | None = None
     on_plan: Callable[[float], None] | None = None
-    """Takes its fraction of the plan's samples."""
+    """Takes its `Plan.resting_share`."""
 
 
 class Work(NamedTuple):

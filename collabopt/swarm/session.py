@@ -334,9 +334,7 @@ class Session:
                 start.duplicates,
             )
         if offer and offer.on_plan and seat.samples:
-            # Under overlap it rests at that part of the target, which no one stranger's claim may lessen.
-            strangers = (each.samples for each in plan.seats if not each.trusted and each is not seat)
-            offer.on_plan(seat.samples / (plan.samples - max(strangers, default=0)))
+            offer.on_plan(plan.resting_share(seat))
         fraction = plan.fraction_of(seat)
         contribution = offer.contribution(fraction) if offer and seat.samples else None
         if sync:

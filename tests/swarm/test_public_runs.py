@@ -6,7 +6,7 @@ Where a case has fewer peers or bytes than it had in the field, its rates are lo
 import weakref
 from collections import Counter
 from contextlib import closing, suppress
-from itertools import cycle
+from itertools import cycle, pairwise, repeat
 from math import inf
 
 import numpy
@@ -21,7 +21,7 @@ from collabopt.protocol.records import Plan, Seat
 from collabopt.swarm.coordinator.goodput import Candidate, Conditions, Size, fit, left_out
 from collabopt.swarm.coordinator.member_state import PROBE_SECONDS
 from collabopt.swarm.coordinator.planner import SHARE_PARTS, reducer_rate
-from collabopt.swarm.coordinator.probing import CONTENDED
+from collabopt.swarm.coordinator.probing import CONTENDED, TURN_SECONDS
 from collabopt.swarm.rpc.link import PeerError, short
 from collabopt.swarm.rpc.probe import Bandwidth
 from collabopt.swarm.run_file import visiting
@@ -119,6 +119,42 @@ def test_a_slow_link_that_was_probed_beside_a_round_loses_its_seat_once_a_round_
         world.run(90)
         assert world.told(slow, "Mbit/s", "needs")
         assert world.measure(60).round_seconds < 1.15 * usual.round_seconds
+
+
+def test_a_call_does_not_wait_a_whole_turn_for_a_probe_that_has_no_answer():
+    with public_world(3, values=20_000) as world:
+        world.open_run(3, **link(10))
+        world.run(5)
+        usual, since = world.measure(10).round_seconds, world.now
+        mute = world.add_volunteer(odd=True, **link(10))
+        world.instead_of(mute, "probe", lambda *_: None, times=inf)
+        world.run(10)
+        assert world.sent("probe", to=mute)
+        assert world.longest_pause(since) < usual + TURN_SECONDS / 2
+
+
+def resting_shares(trusted, strangers):
+    seats = [
+        Seat(contact=Contact(id=peer_id(f"p{n}")), samples=samples, share=0, listens=True, trusted=is_trusted)
+        for n, (samples, is_trusted) in enumerate(
+            [*zip(trusted, repeat(True)), *zip(strangers, repeat(False))]
+        )
+    ]
+    plan = Plan.model_construct(seats=tuple(seats))
+    return [plan.resting_share(seat) for seat in seats]
+
+
+def test_trusted_peers_share_the_target_whatever_one_stranger_claims():
+    assert resting_shares([30, 10], []) == [0.75, 0.25]
+    assert resting_shares([30, 10], [1000])[:2] == [0.75, 0.25]
+
+
+def test_a_further_stranger_lessens_a_resting_share_by_little_and_rounds_stay_bounded():
+    shares = [resting_shares([], [8] * count)[0] for count in range(1, 41)]
+    assert shares[:2] == [1.0, 1.0]
+    assert all(0.849 * before < after < before for before, after in pairwise(shares[1:]))
+    rounds = [count * share for count, share in enumerate(shares, 1)]
+    assert max(rounds) < 3.2 and max(rounds[19:]) < 1.1
 
 
 def test_connecting_anew_earns_no_further_probe():
@@ -729,6 +765,8 @@ def test_a_probe_that_makes_a_volunteer_late_does_not_earn_it_another():
     "seed",
     [
         pytest.param(3528, id="a_boaster_under_overlap"),
+        pytest.param(6299, id="a_boaster_as_the_third_under_overlap"),
+        pytest.param(691, id="a_third_volunteer_on_the_organisers_full_link_under_overlap"),
         pytest.param(7438, id="shared_downloads"),
         pytest.param(7731, id="one_slow_chunk"),
         pytest.param(9120, id="a_seat_that_costs_too_much"),
