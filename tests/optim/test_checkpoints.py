@@ -230,6 +230,20 @@ def test_a_kill_in_mid_save_keeps_the_last_one_and_the_next_save_tidies_up(swarm
     assert list(path.parent.iterdir()) == [path]
 
 
+def save_past_the_limit(path):
+    """Python ignores the kernel's signal, so the write fails, as on a disk that fills meanwhile."""
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 16, 1 << 16))
+    with pytest.raises(StateError, match=r"could not be written: File too large\. Whatever"):
+        checkpoint_file.write({"weights": torch.zeros(1 << 20)}, path)
+
+
+def test_a_write_that_fails_in_mid_save_is_named_in_the_systems_words(path):
+    saver = multiprocessing.get_context("forkserver").Process(target=save_past_the_limit, args=[path])
+    saver.start()
+    saver.join()
+    assert saver.exitcode == 0 and not list(path.parent.iterdir())
+
+
 def test_a_save_that_fails_keeps_the_last_one(swarm, path, monkeypatch):
     def full(_):
         raise OSError(28, "No space left on device")

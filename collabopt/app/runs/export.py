@@ -15,6 +15,7 @@ from collabopt._util.files import atomic_path
 from collabopt._util.torch_modules import unwrapped
 from collabopt.app.runs.schema import RunFile
 from collabopt.errors import ConfigError, StateError
+from collabopt.optim.state.checkpoint_file import why_unwritten
 from collabopt.optim.state.local_buffers import LocalBuffers
 from collabopt.optim.state.model import Inventory
 
@@ -95,4 +96,4 @@ def new_path(path: Path) -> Iterator[Path]:
             for file in draft.glob("*.safetensors"):
                 file.chmod(draft.stat().st_mode & 0o666)
     except (OSError, SafetensorError) as error:
-        raise ConfigError(f"Cannot write {path}: {getattr(error, 'strerror', None) or error}.") from None
+        raise ConfigError(f"Cannot write {path}: {why_unwritten(error)}.") from None

@@ -6,6 +6,7 @@ the state as JSON, and a checksum of both.
 
 import json
 import os
+import re
 import stat
 from contextlib import suppress
 from functools import partial
@@ -49,10 +50,17 @@ def write(state: Tree, path: object) -> None:
         with atomic_path(target) as draft:
             save_file(tensors, draft, metadata)
     except (OSError, SafetensorError, StateError) as error:
-        cause = error.strerror if isinstance(error, OSError) and error.strerror else error
         raise StateError(
-            f"The checkpoint {target} could not be written: {cause}. Whatever was there is unchanged."
+            f"The checkpoint {target} could not be written: {why_unwritten(error)}. "
+            "Whatever was there is unchanged."
         ) from error
+
+
+def why_unwritten(error: Exception) -> str:
+    """In the system's words, which safetensors wraps in its own."""
+    if isinstance(error, SafetensorError) and (number := re.search(r"\(os error (\d+)\)", str(error))):
+        return os.strerror(int(number[1]))
+    return getattr(error, "strerror", None) or str(error)
 
 
 def read(path: object, *, tensors: bool = True) -> Any:
