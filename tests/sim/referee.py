@@ -151,6 +151,11 @@ class Referee:
                     f"{node} and {rivals[0]} hold two commits at epoch {head.epoch}, with no partition"
                 )
 
+    def note_rollback(self, kept, head):
+        """`head` stands for the state of the earlier commit `kept`, and begins a history of its own."""
+        self._reference[head.id], self._digests[head.id] = self._reference[kept.id], self._digests[kept.id]
+        self.commits[head.id] = self.commits[kept.id]
+
     def ancestor(self, head, epoch):
         while head.epoch > epoch:
             head = self.commits[head.id].plan.parent

@@ -2,6 +2,7 @@
 
 import asyncio
 from contextlib import suppress
+from dataclasses import replace
 from itertools import product
 
 import pytest
@@ -61,6 +62,25 @@ def test_a_bad_carrier_only_delays_a_newcomer(how):
         world.instead_of(run.volunteers[0], "data", spoil, times=float("inf"))
         assert newcomers_cost(run, 1) > 0.8
         assert world.sent("carry", to=run.volunteers[0])
+
+
+def test_after_a_rollback_carriers_give_the_state_that_the_owner_went_back_to(monkeypatch):
+    monkeypatch.setattr("collabopt.swarm.sync.carrier.LINGER_SECONDS", 600.0)  # so they hold a later one too
+    with grouped_run(SMALL, **CARRIED) as run:
+        world, owner = run.world, run.organiser
+        world.goes_on(*run.volunteers, rounds=1)
+        kept = owner.engine.replica.snapshot()
+        world.goes_on(*run.volunteers, rounds=3)
+        newcomers_cost(run, 1)
+
+        world.referee.note_rollback(kept.head, head := kept.head.rolled_back(1))
+        owner.loop.call_soon(owner.member.adopt, replace(kept, head=head))
+        world.until(lambda: all(node.head.generation == 1 for node in run.volunteers))
+        world.goes_on(*run.volunteers, rounds=2)
+        since = world.now
+        assert newcomers_cost(run, 3) <= 1.5
+        assert world.sent("carry", since=since)
+        assert {node.head.generation for node in world.trainers} == {1}
 
 
 def miss_a_result(run, node):
