@@ -25,7 +25,7 @@ from collabopt.protocol.contact import Contact
 
 log = logging.getLogger(__name__)
 
-_FLUSH_LIMIT = 0.15
+_FLUSH_LIMIT = 0.2
 # The daemon gives no sign when bytes that it has taken are on the wire.
 _SEND_TIME = 0.03
 _LONGEST_RESTART_PAUSE = 30.0

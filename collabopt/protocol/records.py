@@ -185,14 +185,17 @@ class Plan(Record):
     def resting_share(self, seat: Seat) -> float:
         """The part of the target that a contributor gathers under overlap before it rests.
 
-        A stranger lengthens the exchange, and may have made up its claim. So the largest such claim
-        lessens nobody's share, and each further one does by little.
+        A stranger lengthens the exchange, and may have made up its claim. So the largest such claim is left
+        out, and among few strangers all shares are raised. They are raised alike, since each sets the next.
         """
         others = [each for each in self.seats if each is not seat]
         largest = max((each.samples for each in others if not each.trusted), default=0)
         share = seat.samples / (self.samples - largest)
+        if self.whole:  # it does not show who is trusted
+            return share
+        sharing = max(self.contributors - 1, 1)
         among_trusted = seat.samples / (seat.samples + sum(each.samples for each in others if each.trusted))
-        return max(share, min(SHARE_KEPT ** (1 / share - 1), among_trusted))
+        return max(share, min(share * sharing * SHARE_KEPT ** (sharing - 1), among_trusted))
 
     @cached_property
     def _places(self) -> dict[str, int]:

@@ -157,6 +157,17 @@ def test_a_further_stranger_lessens_a_resting_share_by_little_and_rounds_stay_bo
     assert max(rounds) < 3.2 and max(rounds[19:]) < 1.1
 
 
+def test_a_newcomer_under_overlap_comes_to_the_same_share_as_the_others():
+    recipe = Recipe(target=96, aggregator="centered_clip", values=60_000, most_peers=8, overlap=True)
+    with PublicWorld(recipe=recipe) as world:
+        world.open_run(4, batch_seconds=0.1, **link(2), organiser=link(100))
+        world.await_rounds(3)
+        world.add_volunteer(batch_seconds=0.1, **link(2))
+        world.await_rounds(12)
+        samples = world.history()[-1].samples.values()
+        assert len(samples) == 5 and min(samples) > 0.7 * max(samples)
+
+
 def test_connecting_anew_earns_no_further_probe():
     with public_world(3, values=20_000) as world:
         organiser, (restless, *_) = world.open_run(3, **link(10))

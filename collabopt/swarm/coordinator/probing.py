@@ -209,19 +209,25 @@ class Prober:
         most_bytes = max(int(self._contribution_bytes), PROBED_BYTES)
         round_trip = member.join.profile.round_trip
         tasks = Tasks(lambda _: None)  # its error is raised here
+        answered = False
+
+        def on_first_answer() -> None:
+            nonlocal answered
+            answered = True
+            self._probes += uses != self._calls + self._probes  # it comes late, into another's turn
+
         try:
             async with self._after_a_round() if at_leisure else nullcontext(), self._line_for(member):
                 self._probes += 1
                 uses, donating = self._calls + self._probes, self._is_donating()
                 began_free = self._links_free
                 member.begin_probe()
-                answered = asyncio.Event()
                 work = tasks.spawn(
-                    measure(self._connections, member.id, most_bytes, round_trip, answered.set)
+                    measure(self._connections, member.id, most_bytes, round_trip, on_first_answer)
                 )
                 # A slow link's probe goes on beside the next, or newcomers would queue behind it.
                 await asyncio.wait([work], timeout=ANSWER_SHARE * _turn_of(member))
-                if answered.is_set():
+                if answered:
                     await asyncio.wait([work], timeout=(1 - ANSWER_SHARE) * _turn_of(member))
             probed = await work
         finally:
