@@ -366,6 +366,19 @@ def test_a_seat_is_judged_by_the_round_without_it_and_lost_only_for_its_own_link
     assert left_out([*quick, last], given, min_peers=1).keys() == out
 
 
+@pytest.mark.parametrize(
+    ("gathering", "seconds", "behind", "out"),
+    [(3.0, 2.8, True, False), (3.0, 3.2, True, True), (3.0, 3.2, False, False), (0.0, 1.0, True, False)],
+)
+def test_a_newcomer_needs_a_downlink_that_gains_on_the_run_or_is_like_the_others(
+    gathering, seconds, behind, out
+):
+    given = Conditions({"none": Size(1.0, 1.0)}, reducer_rate=1e6, gathering=gathering)
+    first = Candidate(Bandwidth(1.0, 1.0), 1.0, required=False, behind=False)
+    newcomer = Candidate(Bandwidth(1.0, 1 / seconds), 1.0, required=False, behind=behind)
+    assert bool(left_out([first, newcomer], given, min_peers=1)) == out
+
+
 def test_a_listener_that_claims_the_result_at_once_does_not_set_the_reducers_rate():
     reducer = Seat(contact=Contact(id="owner"), samples=0, share=SHARE_PARTS, listens=True, trusted=True)
     seats = [Seat(contact=Contact(id=name), samples=1, share=0, listens=True) for name in "abcde"]

@@ -13,6 +13,8 @@ from collabopt.swarm.rpc.probe import Bandwidth
 TOLERANCE = 0.08
 """Of the best goodput. A member is not left out for less, since a link is measured no finer."""
 NEGLIGIBLE_SECONDS = 0.1
+CATCH_UP_SHARE = 0.75
+"""Of a round, the most that a newcomer may need for its result. In the rest it gains on the run."""
 BUDGET_SECONDS, BUDGET_OF_GATHERING = 2.0, 0.25
 """`auto` compresses for everyone once the exchange on a quarter of the links takes longer than both."""
 LEEWAY = 1.25
@@ -161,10 +163,11 @@ def left_out(candidates: Sequence[Candidate], given: Conditions, min_peers: int)
         up = max(seconds / both_ways, seconds - _seconds(result, link.down) / given.chunks)
         down = max(seconds / both_ways, seconds - _seconds(sent, link.up) / given.chunks)
         needs[index] = Bandwidth(sent / up, result / min(down, period))
-    without = given.gathering + unavoidable + NEGLIGIBLE_SECONDS
+    exchange = unavoidable + NEGLIGIBLE_SECONDS
+    longest = max(CATCH_UP_SHARE * (given.gathering + exchange), exchange)
     for index in order[least:seated]:
-        if candidates[index].behind and _seconds(result, candidates[index].link.down) > without:
-            needs[index] = Bandwidth(0.0, result / without)
+        if candidates[index].behind and _seconds(result, candidates[index].link.down) > longest:
+            needs[index] = Bandwidth(0.0, result / longest)
     return needs
 
 
