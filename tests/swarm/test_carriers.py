@@ -13,7 +13,7 @@ from collabopt.swarm.run_file import visiting
 from collabopt.swarm.sync.carrier import STREAMS_A_GUEST
 from collabopt.swarm.sync.catch_up import STATE_BYTES_A_VALUE
 from collabopt.swarm.sync.pull import carrier_seconds
-from tests.sim.public import MBIT
+from tests.sim.public import MBIT, peer_id
 from tests.sim.public_storms import FIRST_CARRIED_SEED, simulate_public
 from tests.sim.recipe import RUN_ID
 from tests.sim.scale import Scale, grouped_run, large_run
@@ -209,6 +209,12 @@ def test_a_pair_of_carriers_of_which_one_is_thin_leaves_newcomers_to_the_donor()
 
 def test_the_first_round_does_not_wait_for_a_lone_carrier_to_serve_all_the_rest():
     assert simulate_public(FIRST_CARRIED_SEED + 60).goodput >= 0.8
+
+
+def test_a_carrier_whose_new_stream_waits_behind_a_result_keeps_its_connection_to_the_organiser():
+    outcome = simulate_public(FIRST_CARRIED_SEED + 102)
+    dropped = {event.peer for event in outcome.world.events("lost") if event.cause == "the connection closed"}
+    assert outcome.goodput >= 0.8 and dropped <= {peer_id("odd")}
 
 
 def test_a_volunteer_on_a_far_thinner_uplink_than_the_others_carries_nothing():

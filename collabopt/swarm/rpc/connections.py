@@ -56,6 +56,7 @@ class OtherVersionError(PeerError):
 
 @dataclass
 class _Watch:
+    accepted: bool
     received: int = 0
     peer_quiet: float = 0.0
     link_quiet: float = 0.0
@@ -135,7 +136,7 @@ class Connections:
     async def open(self, contact: Contact, *, anyone: bool = False, patience: float = 0.0) -> Link:
         """A link to a trusted peer. Whoever is dialled coordinates, reduces or donates, unless `anyone`."""
         stream = await self._open_stream(contact, max(patience, SILENCE))
-        link = self._watch(stream)
+        link = self._watch(stream, accepted=False)
         try:
             started = now()
             await self._greet(link)
@@ -231,7 +232,7 @@ class Connections:
             if self._incoming[stream.remote] >= MAX_STREAMS_PER_PEER or len(self._links) >= MAX_STREAMS:
                 stream.close()
                 return
-            link = self._watch(stream)
+            link = self._watch(stream, accepted=True)
             self._incoming[link.remote] += 1
             self._tasks.spawn(self._serve(link, serve)).add_done_callback(lambda _: self._ended(link))
 
@@ -260,9 +261,9 @@ class Connections:
         except ProtocolError as error:
             raise PeerError(link.remote, f"sent {error}", bad_input=True) from None
 
-    def _watch(self, stream: Stream) -> WireLink:
+    def _watch(self, stream: Stream, *, accepted: bool) -> WireLink:
         link = WireLink(stream)
-        self._links[link] = _Watch(turn=len(self._links))
+        self._links[link] = _Watch(accepted, turn=len(self._links))
         return link
 
     def overslept(self) -> bool:
@@ -343,6 +344,8 @@ class Connections:
                 quick=self._quick_for(link.remote) - watch.peer_quiet >= ACQUAINTANCE_SECONDS - QUICK_SILENCE
             ):
                 link.give_up(f"silent for {watch.peer_quiet:.2g} s", silent=True)
-                self._tasks.spawn(self.env.transport.disconnect(link.remote))
+                # A peer that is heard may still be waiting, behind our own bytes, to hear that this opened.
+                if not watch.accepted or link.bytes_received or stalls.quiet >= watch.peer_quiet:
+                    self._tasks.spawn(self.env.transport.disconnect(link.remote))
             elif watch.link_quiet >= PATIENCE or (link.patience is not None and link.patience <= 0):
                 link.give_up("alive, but not sending what it owes", silent=False)
