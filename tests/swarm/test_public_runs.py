@@ -21,7 +21,7 @@ from collabopt.protocol.records import Plan, Seat
 from collabopt.swarm.coordinator.goodput import Candidate, Conditions, Size, fit, left_out
 from collabopt.swarm.coordinator.member_state import PROBE_SECONDS
 from collabopt.swarm.coordinator.planner import SHARE_PARTS, reducer_rate
-from collabopt.swarm.coordinator.probing import CONTENDED, TURN_SECONDS
+from collabopt.swarm.coordinator.probing import CONTENDED
 from collabopt.swarm.rpc.link import PeerError, short
 from collabopt.swarm.rpc.probe import Bandwidth
 from collabopt.swarm.run_file import visiting
@@ -119,18 +119,6 @@ def test_a_slow_link_that_was_probed_beside_a_round_loses_its_seat_once_a_round_
         world.run(90)
         assert world.told(slow, "Mbit/s", "needs")
         assert world.measure(60).round_seconds < 1.15 * usual.round_seconds
-
-
-def test_a_call_does_not_wait_a_whole_turn_for_a_probe_that_has_no_answer():
-    with public_world(3, values=20_000) as world:
-        world.open_run(3, **link(10))
-        world.run(5)
-        usual, since = world.measure(10).round_seconds, world.now
-        mute = world.add_volunteer(odd=True, **link(10))
-        world.instead_of(mute, "probe", lambda *_: None, times=inf)
-        world.run(10)
-        assert world.sent("probe", to=mute)
-        assert world.longest_pause(since) < usual + TURN_SECONDS / 2
 
 
 def resting_shares(trusted, strangers):

@@ -31,8 +31,6 @@ HOLD_SECONDS, HOLD_SHARE = 8.0, 0.03
 """Calls wait for probes: so long at once, and this much of the time after that."""
 TURN_SECONDS, TURN_ROUND_TRIPS, LONGEST_TURN = 2.5, 12, 4.0
 """Any one probe has the line for the first, and longer on a far link, where its steps take longer."""
-ANSWER_SHARE = 1 / 3
-"""Of its turn. A member that has not answered the probe's empty first step by then loses the rest."""
 CONTENDED = 4
 """If its first probe had to share the line, a link is not left out unless it is so many times too slow."""
 SELF_CONTENDED = 2
@@ -209,26 +207,15 @@ class Prober:
         most_bytes = max(int(self._contribution_bytes), PROBED_BYTES)
         round_trip = member.join.profile.round_trip
         tasks = Tasks(lambda _: None)  # its error is raised here
-        answered = False
-
-        def on_first_answer() -> None:
-            nonlocal answered
-            answered = True
-            self._probes += uses != self._calls + self._probes  # it comes late, into another's turn
-
         try:
             async with self._after_a_round() if at_leisure else nullcontext(), self._line_for(member):
                 self._probes += 1
                 uses, donating = self._calls + self._probes, self._is_donating()
                 began_free = self._links_free
                 member.begin_probe()
-                work = tasks.spawn(
-                    measure(self._connections, member.id, most_bytes, round_trip, on_first_answer)
-                )
+                work = tasks.spawn(measure(self._connections, member.id, most_bytes, round_trip))
                 # A slow link's probe goes on beside the next, or newcomers would queue behind it.
-                await asyncio.wait([work], timeout=ANSWER_SHARE * _turn_of(member))
-                if answered:
-                    await asyncio.wait([work], timeout=(1 - ANSWER_SHARE) * _turn_of(member))
+                await asyncio.wait([work], timeout=_turn_of(member))
             probed = await work
         finally:
             tasks.cancel()

@@ -29,19 +29,12 @@ class Bandwidth(NamedTuple):
     down: float
 
 
-async def measure(
-    connections: Connections,
-    peer: str,
-    most_bytes: int,
-    usual_round_trip: float,
-    on_first_answer: Callable[[], None],
-) -> Bandwidth:
+async def measure(connections: Connections, peer: str, most_bytes: int, usual_round_trip: float) -> Bandwidth:
     """A member's rates, by our own clock. Each transfer ends before the next, so none is left to flush."""
     link = await connections.open(Contact(id=peer), anyone=True)
     try:
         # If that has queued behind a round's chunks, taking it off would make the link look fast.
         round_trip = min(await _time(link, up=0, down=0), 2 * usual_round_trip + STEP_SECONDS / 4)
-        on_first_answer()
         rate = partial(_rate, link, round_trip, min(most_bytes, MAX_PROBE_BYTES))
         down = await rate(upward=False)
         # A link that ran out of patience is closed, and the direction that failed stands for both.
