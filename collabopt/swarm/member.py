@@ -134,16 +134,20 @@ class Member:
         """Leave, after making sure that the others have the last commit that we decided.
 
         That commit's result, or our goodbye behind our own chunks, gets `linger` seconds to arrive.
+        A volunteer may spend half of them on the round under way, which it would be blamed for spoiling.
         """
         if self._leaving:
             return
-        self._leaving = self._dispatcher.leaving = True
+        self._leaving, deadline = True, now() + linger
+        if self._session is not None and not self._env.trusted:
+            await self._session.finish_round(linger / 2)
+        self._dispatcher.leaving = True
         if (coordinator := self._coordinator) is not None:
             await coordinator.delivered(linger)
             coordinator.resign()
             await coordinator.seen_off(GOODBYE_SECONDS)
         elif (session := self._session) is not None and session.say_goodbye():
-            await self._changed.until(lambda: self._session is not session, linger)
+            await self._changed.until(lambda: self._session is not session, deadline - now())
         self._tasks.cancel()
         self._changed.notify()
         await self._tasks.join()

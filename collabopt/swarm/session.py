@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import partial
 from statistics import fmean
 
-from collabopt._util.tasks import Tasks, first_leaf
+from collabopt._util.tasks import Signal, Tasks, first_leaf
 from collabopt._util.text import one_line
 from collabopt.protocol.contact import Contact
 from collabopt.protocol.messages import (
@@ -83,6 +83,7 @@ class _Attempt:
     offer: Offer | None = None
     exchange: Exchange | None = None
     task: asyncio.Task[None] | None = None
+    planned_end: float | None = None
     traffic: tuple[int, int] = (0, 0)
     commit: Commit | None = None
 
@@ -151,6 +152,9 @@ class Session:
         self._on_noted = on_noted
         self.ranked: Ranked | None = None
         self._attempt: _Attempt | None = None
+        self._attempt_ended = Signal()
+        self._planned_seconds = 0.0
+        """Of the latest exchange."""
         self._cap = _CapNotice(owned=self._env.gate is not None)
         self._in_crowd = False
         """As one of many untrusted members."""
@@ -225,6 +229,14 @@ class Session:
         if not self._env.trusted:
             others = (c for c in roster.members if c.addresses and c.id != self._link.remote)
             self._reach.watch(list(others)[:MAX_REDUCERS])
+
+    async def finish_round(self, at_most: float) -> None:
+        """Stay for the round that holds our samples, if it should end within so many seconds."""
+        attempt = self._attempt
+        if attempt is None or attempt.offer is None:
+            return
+        if (attempt.planned_end or now() + self._planned_seconds) < now() + at_most:
+            await self._attempt_ended.until(lambda: self._attempt is not attempt, at_most)
 
     def say_goodbye(self) -> bool:
         """True if it may be queued behind our chunks."""
@@ -343,6 +355,7 @@ class Session:
             if not start.keep_log:
                 sync.trim_log()
         attempt.enter(RoundPhase.EXCHANGING)
+        attempt.planned_end, self._planned_seconds = now() + plan.seconds, plan.seconds
         if attempt.task is not None:
             attempt.task.cancel()
         self._mesh.begin(plan.parent.epoch)
@@ -417,6 +430,7 @@ class Session:
         except ValueError:
             raise PeerError(self._link.remote, "committed a plan that is void", bad_input=True) from None
         self._attempt = None
+        self._attempt_ended.notify()
         self._throttle.round_ended()
         if isinstance(exchange, LaneExchange):
             exchange.show_receipts(plan)
@@ -446,6 +460,7 @@ class Session:
         attempt, self._attempt = self._attempt, None
         if attempt is None:
             return
+        self._attempt_ended.notify()
         for pending in (attempt.grace, attempt.task):
             if pending is not None:
                 pending.cancel()

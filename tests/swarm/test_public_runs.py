@@ -250,6 +250,26 @@ def test_the_benefit_of_the_doubt_takes_no_seat_from_a_link_that_is_as_fast():
         assert not world.told(measured, "Mbit/s")
 
 
+@pytest.mark.parametrize("aggregator", ["mean", "centered_clip"])
+@pytest.mark.parametrize("message", ["ready", "data"])
+def test_a_volunteer_that_leaves_first_ends_a_short_round_that_needs_it(message, aggregator):
+    with public_world(1, values=4096, aggregator=aggregator) as world:
+        _, [volunteer] = world.open_run(1, **link(4))
+        leaving = world.after(volunteer, message, world.leave)
+        world.until(lambda: leaving.fired)
+        world.run(1)
+        assert world.history()[-1].at > world.sent("ready")[-1].at
+        assert world.events("left") and not world.events("retried") and not world.events("lost")
+
+
+def test_a_volunteer_that_leaves_does_not_wait_for_a_long_round():
+    with public_world(1, values=40_000) as world:
+        _, [volunteer] = world.open_run(1, **link(0.4))
+        leaving = world.after(volunteer, "ready", world.leave)
+        world.until(lambda: leaving.fired)
+        assert world.until(lambda: world.events("left")) < 0.5
+
+
 @pytest.mark.parametrize("comes", [True, False])
 def test_a_round_that_needs_a_slow_link_for_its_quorum_is_given_up_once_a_quick_one_has_come(comes):
     with PublicWorld(recipe=Recipe(target=16, aggregator="clip", values=20_000, min_peers=2)) as world:

@@ -157,8 +157,8 @@ class Coordinator:
                 if self._table.members.get(member.id) is not member:
                     return
                 self._handle(member, message)
-                if not link.trusted:
-                    await drain(link)  # or it could make us queue answers that it never reads
+                if not link.trusted:  # or it could make us queue answers that it never reads
+                    await drain(link, may_end=True)
         except PeerError as error:
             cause = error.cause
         finally:

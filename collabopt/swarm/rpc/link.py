@@ -113,13 +113,19 @@ class Link(ABC):
         return data
 
 
-async def drain(link: Link, patience: float = PATIENCE) -> None:
-    """A receiver that stops reading must not keep our snapshot or log entries alive."""
+async def drain(link: Link, patience: float = PATIENCE, *, may_end: bool = False) -> None:
+    """A receiver that stops reading must not keep our snapshot or log entries alive.
+
+    With `may_end`, the link's end is left for a read to find, after what came before it.
+    """
     try:
         async with asyncio.timeout(patience):
             await link.drain()
     except TimeoutError:
         raise PeerError(link.remote, "stopped reading") from None
+    except PeerError:
+        if not may_end:
+            raise
 
 
 class WireLink(Link):
