@@ -39,6 +39,13 @@ from collabopt.swarm.timeouts import PATIENCE, TICK
 log = logging.getLogger(__name__)
 
 GOODBYE_SECONDS = 0.6
+REJOIN_SECONDS = 10.0, 80.0
+"""The first and the longest wait after a refusal. Each try costs the coordinator's link a few kilobytes."""
+_NO_PLACE = {"full": "has no room", "busy": "takes no more joins just now"}
+
+
+class _NoPlaceError(PeerError):
+    """The coordinator is there, and may admit this peer later."""
 
 
 class Member:
@@ -71,6 +78,7 @@ class Member:
         self._untrusted: frozenset[str] = frozenset()
         self._run_spec: RunSpec | None = None
         self._leaving = False
+        self._refusals = 0
         self._trains = self._joined_to_train = env.profile.trains
         self._stop_listening: Callable[[], Awaitable[None]] | None = None
         self._changed = Signal()
@@ -230,6 +238,9 @@ class Member:
                 else:
                     successor, lost = await self._follow(search.coordinator), None
                 failures = 0
+            except _NoPlaceError as error:
+                successor, lost, failures = None, None, 0
+                await self._wait_for_a_place(error.cause)
             except PeerError as error:
                 log.info("Lost the coordinator, %s", error)
                 successor, lost, failures = None, error, 1 if self._election.followed else failures + 1
@@ -239,6 +250,11 @@ class Member:
             if failures > 1:
                 self._waiting_for(f"the coordinator, which others reach and this peer does not ({lost})")
                 await asyncio.sleep(backoff(failures, 0.04, 2 * TICK))
+
+    async def _wait_for_a_place(self, cause: str) -> None:
+        self._refusals += 1
+        self._waiting_for(f"a place in the run, which {cause}")
+        await asyncio.sleep(backoff(self._refusals, *REJOIN_SECONDS) * self._env.random.uniform(1, 1.25))
 
     def _is_junior(self) -> bool:
         seniors = sorted(self._roster, key=lambda contact: not contact.addresses)[:SMALL_RUN]
@@ -299,6 +315,7 @@ class Member:
             raise self._refused(welcome, link.remote)
         assert isinstance(welcome, Roster)
         followed = CoordinatorLink(coordinator, link)
+        self._refusals = 0
         self._waiting_for(None)
         self._on_roster(followed, welcome)
         self._election.follow(followed)
@@ -387,8 +404,9 @@ class Member:
                 f"This peer is banned from run {self._run_id!r}: it lied or withheld as a reducer.\n"
                 "If nobody has altered its software, this machine's memory or processor may be faulty."
             )
-        causes = {"full": "has no room", "busy": "takes no more joins just now"}
-        return PeerError(coordinator, causes.get(refusal.cause, "no longer coordinates"))
+        if refusal.cause in _NO_PLACE:
+            return _NoPlaceError(coordinator, _NO_PLACE[refusal.cause])
+        return PeerError(coordinator, "no longer coordinates")
 
     def _waiting_for(self, what: str | None) -> None:
         if self._replica is not None:

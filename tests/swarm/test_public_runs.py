@@ -18,6 +18,7 @@ from collabopt.protocol.contact import Contact
 from collabopt.protocol.framing import MAX_MESSAGE_BYTES, parse_message
 from collabopt.protocol.messages import Failed, Look, Pin
 from collabopt.protocol.records import Plan, Seat
+from collabopt.swarm.coordinator import admission
 from collabopt.swarm.coordinator.goodput import Candidate, Conditions, Size, fit, left_out
 from collabopt.swarm.coordinator.member_state import PROBE_SECONDS
 from collabopt.swarm.coordinator.planner import SHARE_PARTS, reducer_rate
@@ -754,6 +755,31 @@ def test_one_that_reconnects_in_a_loop_sets_off_few_rosters():
         span = world.measure(20)
         assert cuts.fired >= 3 and span.rounds > 10
         assert len(world.sent("roster", to=bystander, since=since)) < span.seconds
+
+
+def test_one_that_sits_out_is_told_on_each_return_and_the_organiser_once():
+    with public_world(2) as world:
+        organiser, (late, _) = world.open_run(2)
+        table, loop = organiser.member._coordinator._table, organiser.loop
+        loop.call_soon(lambda: table.charge(state_of(world, late), 10.0, loop.time(), habitual=True))
+        for _ in range(3):
+            world.run(3)
+            world.cut(late, organiser)
+        world.run(3)
+        assert len(world.told(late, "sits out")) == 4
+        assert len(world.told(organiser, "sits out")) == len(world.events("excluded")) == 1
+
+
+def test_one_that_finds_the_run_full_asks_ever_more_rarely_and_gets_a_place_that_is_freed(monkeypatch):
+    monkeypatch.setattr(admission, "TRUSTED_SEATS", admission.MAX_MEMBERS - 3)
+    with public_world(2) as world:
+        _, (_, leaver) = world.open_run(2)
+        waiting = world.add_volunteer()
+        world.run(60)
+        assert len(world.sent("join", by=waiting)) == 3
+        assert waiting.engine.shared.waiting_for == "a place in the run, which has no room"
+        world.leave(leaver)
+        world.until(lambda: waiting.joined, within=30)
 
 
 # Storms

@@ -208,15 +208,19 @@ class MemberTable:
             self.announce_debt(self.members.get(member.id, member), at)  # it may have connected anew
 
     def announce_debt(self, member: MemberState, at: float) -> None:
-        """One that has gone is told when it is back, and until then is only shown as gone."""
+        """One that has gone is told when it is back, and until then is only shown as gone.
+
+        Everyone else hears of it once, however often the member connects anew.
+        """
         if (
             self.members.get(member.id) is member
             and not member.needed
             and (seconds := self.debt_of(member, at))
         ):
             cause = f"for {seconds:.0f} s: it {member.fault}"
-            log.warning("%s %s, and sits out for %.0f s", member.label, member.fault, seconds)
-            self.note("excluded", member, cause, at)
+            if self.penalties.make_debt_known(member.account):
+                log.warning("%s %s, and sits out for %.0f s", member.label, member.fault, seconds)
+                self.note("excluded", member, cause, at)
             member.suspended = True
             member.link.send(Excluded(kind="delay", cause=cause, follows=False))
 

@@ -31,6 +31,7 @@ class _Record:
     paid_at: float = -inf
     """When the delays so far will have been worked off."""
     free_at: float = -inf
+    known: bool = False
 
 
 class PenaltyTracker:
@@ -70,9 +71,16 @@ class PenaltyTracker:
         if record.paid_at - at < max(fewest, worth_keeping):
             return 0.0
         if begins := at >= record.until:
+            record.known = False
             record.paid_at = min(record.paid_at + advanced / DELAY_SHARE, at + most)
         record.until = record.paid_at
         return record.until - at if begins else 0.0
+
+    def make_debt_known(self, name: str) -> bool:
+        """True the first time in each spell of sitting out for delays."""
+        record = self._records["delay", name]
+        was_known, record.known = record.known, True
+        return not was_known
 
     def credit(self, name: str, saved: float) -> None:
         """Its samples have saved the run so long, which makes up for as much delay."""
