@@ -31,6 +31,10 @@ class BenchmarkError(Exception):
     """A measurement could not be made."""
 
 
+class OverdueError(BenchmarkError):
+    """What was awaited did not come, though no worker has failed."""
+
+
 @dataclass(frozen=True)
 class Place:
     """What a worker knows of where it is."""
@@ -185,7 +189,7 @@ class Crew:
         """Receive from the workers until `condition()` holds, or fail and say `what` was awaited."""
         if not self.within(patience, condition, period):
             words = "".join(worker.last_words() for worker in self.workers)
-            raise BenchmarkError(f"Waited {patience:.0f} s in vain for {what}.\n{words}")
+            raise OverdueError(f"Waited {patience:.0f} s in vain for {what}.\n{words}")
 
     def within(self, seconds, condition, period=1.0):
         """Whether `condition()` came to hold in time. It is tried after each message and every `period`."""

@@ -4,7 +4,7 @@ from functools import partial
 from statistics import median
 from typing import NamedTuple
 
-from benchmarks.crew import BenchmarkError, Crew
+from benchmarks.crew import Crew, OverdueError
 from benchmarks.figures import at_least, seconds, table
 from benchmarks.systems.gloo import GlooAllReduce
 from benchmarks.systems.hivemind import HivemindAllReduce
@@ -91,7 +91,7 @@ def _measure_case(case, values, warm_up, rounds):
         measure_it = partial(_measure_hivemind, name, case, values, rounds, bandwidths)
         try:
             result |= measure_it()
-        except BenchmarkError as error:  # one of its rounds sometimes never ends
+        except OverdueError as error:  # one of its rounds sometimes never ends
             print(f"  hivemind gets a second try: {error}", flush=True)
             result |= measure_it()
     return result
