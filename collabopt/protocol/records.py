@@ -23,8 +23,6 @@ MIN_WITNESSES = 3
 MAX_HYPERPARAMETERS = 1 << 15
 MAX_SECONDS = 1e6
 LIGHTEST_SAMPLE = 1e-18
-SHARE_KEPT = 0.85
-"""Of a contributor's resting share, when one more stranger claims as much as it does."""
 
 Count = Annotated[int, Field(ge=0, lt=1 << 62)]
 Samples = Annotated[int, Field(ge=0, lt=1 << 40)]
@@ -181,21 +179,6 @@ class Plan(Record):
     def fraction_of(self, seat: Seat) -> float:
         """Its part of the mean."""
         return seat.weight / self.weight
-
-    def resting_share(self, seat: Seat) -> float:
-        """The part of the target that a contributor gathers under overlap before it rests.
-
-        A stranger lengthens the exchange, and may have made up its claim. So the largest such claim is left
-        out, and among few strangers all shares are raised. They are raised alike, since each sets the next.
-        """
-        others = [each for each in self.seats if each is not seat]
-        largest = max((each.samples for each in others if not each.trusted), default=0)
-        share = seat.samples / (self.samples - largest)
-        if self.whole:  # it does not show who is trusted
-            return share
-        sharing = max(self.contributors - 1, 1)
-        among_trusted = seat.samples / (seat.samples + sum(each.samples for each in others if each.trusted))
-        return max(share, min(share * sharing * SHARE_KEPT ** (sharing - 1), among_trusted))
 
     @cached_property
     def _places(self) -> dict[str, int]:

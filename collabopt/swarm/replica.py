@@ -12,7 +12,7 @@ import torch
 
 from collabopt.protocol.messages import Audit, Manifest, Tally
 from collabopt.protocol.news import Mean
-from collabopt.protocol.records import Head, digest_of
+from collabopt.protocol.records import Head, Plan, Seat, digest_of
 from collabopt.protocol.spec import Chunk, RunSpec
 from collabopt.swarm.environment import Offload
 from collabopt.swarm.history import Entry, Result
@@ -101,8 +101,8 @@ class Offer(NamedTuple):
     figures: Mapping[str, Mean] = {}
     sample_weight: float = 1.0
     fingerprint: bytes | None = None
-    on_plan: Callable[[float], None] | None = None
-    """Takes its `Plan.resting_share`."""
+    on_plan: Callable[[Plan, Seat], None] | None = None
+    """Hears of a plan in which it counts."""
 
 
 class Work(NamedTuple):

@@ -346,7 +346,7 @@ class Session:
                 start.duplicates,
             )
         if offer and offer.on_plan and seat.samples:
-            offer.on_plan(plan.resting_share(seat))
+            offer.on_plan(plan, seat)
         fraction = plan.fraction_of(seat)
         contribution = offer.contribution(fraction) if offer and seat.samples else None
         if sync:

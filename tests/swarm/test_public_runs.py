@@ -13,6 +13,7 @@ import numpy
 import pytest
 import torch
 
+from collabopt.optim.collaborative.method import resting_share
 from collabopt.optim.state import checkpoint
 from collabopt.protocol.contact import Contact
 from collabopt.protocol.framing import MAX_MESSAGE_BYTES, parse_message
@@ -130,7 +131,7 @@ def resting_shares(trusted, strangers):
         )
     ]
     plan = Plan.model_construct(seats=tuple(seats))
-    return [plan.resting_share(seat) for seat in seats]
+    return [resting_share(plan, seat) for seat in seats]
 
 
 def test_trusted_peers_share_the_target_whatever_one_stranger_claims():

@@ -24,8 +24,28 @@ from collabopt.optim.state.checks import check_keys
 from collabopt.optim.state.optimizer_state import SchedulerLike
 from collabopt.optim.state.tensors import access_to
 from collabopt.optim.state.tree import Tree
+from collabopt.protocol.records import Plan, Seat
 from collabopt.swarm.history import Entry
 from collabopt.swarm.replica import Contribution, Offer
+
+SHARE_KEPT = 0.85
+"""Of a contributor's resting share, when one more stranger claims as much as it does."""
+
+
+def resting_share(plan: Plan, seat: Seat) -> float:
+    """The part of the target that a contributor gathers under overlap before it rests.
+
+    A stranger lengthens the exchange, and may have made up its claim. So the largest such claim is left
+    out, and among few strangers all shares are raised. They are raised alike, since each sets the next.
+    """
+    others = [each for each in plan.seats if each is not seat]
+    largest = max((each.samples for each in others if not each.trusted), default=0)
+    share = seat.samples / (plan.samples - largest)
+    if plan.whole:  # it does not show who is trusted
+        return share
+    sharing = max(plan.contributors - 1, 1)
+    among_trusted = seat.samples / (seat.samples + sum(each.samples for each in others if each.trusted))
+    return max(share, min(share * sharing * SHARE_KEPT ** (sharing - 1), among_trusted))
 
 
 class CollaborativeSettings(RunSettings):
@@ -66,7 +86,7 @@ class CollaborativeMethod(Method):
         self._new_accumulator = partial(GradientAccumulator, shapes, model.device)
         self._front, self._back = self._new_accumulator(), self._new_accumulator()
         """For the next round, and with overlap for the one after."""
-        self._fraction = 1.0
+        self._resting_share = 1.0
         self._counted = 0
         """Our samples in the last commit."""
         self._buffers_sent: dict[bytes, Values] = {}
@@ -260,7 +280,7 @@ class CollaborativeMethod(Method):
     def must_wait(self) -> bool:
         shared = self.shared
         if self._lag and self._closed:
-            return self._back.samples >= self._fraction * self._target
+            return self._back.samples >= self._resting_share * self._target
         own = self._front.samples
         tally = shared.current_tally
         return shared.called or (own > 0 and own + (tally.samples if tally else 0) >= self._target)
@@ -269,7 +289,7 @@ class CollaborativeMethod(Method):
         shared = self.shared
         tally = self.shared.current_tally
         if self._lag and self._closed:
-            return math.ceil(self._fraction * self._target) - self._back.samples
+            return math.ceil(self._resting_share * self._target) - self._back.samples
         return 0 if shared.called else self._target - self._front.samples - (tally.samples if tally else 0)
 
     def holding(self) -> tuple[int, bool]:
@@ -289,11 +309,11 @@ class CollaborativeMethod(Method):
             accumulator.hyperparameters,
             partial(self.exchanges[0].contribution, accumulator.source(self.state.buffers)),
             sample_weight=BatchSize(accumulator.samples, accumulator.weight).sample_weight,
-            on_plan=self._note_fraction,
+            on_plan=self._note_plan if self._lag else None,
         )
 
-    def _note_fraction(self, fraction: float) -> None:
-        self._fraction = fraction
+    def _note_plan(self, plan: Plan, seat: Seat) -> None:
+        self._resting_share = resting_share(plan, seat)
 
     def release(self, *, discard: bool) -> None:
         self._shown = self.shared.head.epoch

@@ -276,19 +276,19 @@ class Root:
                 allowed = LEEWAY * max(plan.seconds / len(lane.share), quickest)
                 if waited > allowed:
                     source.held += step
-                stuck = self._is_stuck(lane, source, waited)
+                stuck = self._is_stuck(lane, source, waited, elapsed)
                 behind = now() - began - allowed * (lane.position + 1)
                 held = self._note_lag(lane, source, max(waited - allowed, behind), step)
                 late = max(held, held_alone) > 2 * plan.slack
                 if stuck or (late and elapsed > plan.seconds + 2 * plan.slack):
                     self._stop_waiting(lane, source)
 
-    def _is_stuck(self, lane: _Lane, source: LaneSource, waited: float) -> bool:
+    def _is_stuck(self, lane: _Lane, source: LaneSource, waited: float, elapsed: float) -> bool:
         """Whatever the other lanes show, since they may all be held up."""
         plan = self._plan
         if waited > 3 * plan.seconds + 4 * plan.slack:
             return True
-        overdue = now() - self._began > 6 * plan.seconds + PATIENCE
+        overdue = elapsed > 6 * plan.seconds + PATIENCE
         return source.volunteer is not None and (overdue or self._is_left_behind(lane))
 
     def _is_left_behind(self, lane: _Lane) -> bool:

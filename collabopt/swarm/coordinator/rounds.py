@@ -335,8 +335,8 @@ class Rounds:
         counted, quorum = {member: member.samples for member in members}, 0
         if (layout := spec.layout_after(head.epoch)).robust:
             counted, quorum = self._robust.count(members, head, spec, now())
-        due = frozenset(member for member in counted if member.due)
-        enough = sum(counted.values()) >= max(spec.target_samples, 1) and len(due) >= max(min_peers, quorum)
+        due = sum(member.due for member in counted)
+        enough = sum(counted.values()) >= max(spec.target_samples, 1) and due >= max(min_peers, quorum)
         self.timer.monitor.note_gathering(head, spec, counted, max(min_peers, quorum))
         if not enough or now() < self._not_before:
             send_tallies(counted, head, spec.target_samples, min_peers)
@@ -373,7 +373,7 @@ class Rounds:
                 slack=slack,
                 extra_grace=extra,
                 backlog=self._backlog,
-                due=due,
+                due=frozenset(member for member in counted if member.due),
             )
             self._seating.prober.note_links_free(False)
             call = partial(Call, attempt=self._number, parent=head.id)
