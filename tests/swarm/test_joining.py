@@ -21,6 +21,16 @@ def bytes_to(world, node):
     return sum(frame.size for frame in world.sent("data", to=node))
 
 
+def test_one_that_needs_no_download_has_joined_only_once_rounds_would_call_it():
+    with World(recipe=Recipe(same_start=True)) as world:
+        first = world.add(batch_seconds=60)
+        world.until(lambda: first.joined)
+        second = world.add(delay=0.2)
+        world.until(lambda: second.joined)
+        assert first.member._coordinator._table.members[second.name].head == first.head
+        assert not world.sent("manifest")
+
+
 @pytest.mark.parametrize("seed", range(20))
 def test_peers_that_start_in_the_same_instant_settle_on_one_state(seed):
     with World(seed) as world:

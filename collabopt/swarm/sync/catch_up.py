@@ -283,13 +283,14 @@ class LogSync:
         self._become("holding")
         self._founding = founds
         self._on_change(False)
-        if founds and self._env.gate is not None:
+        if not founds:
+            return  # We arrive with the coordinator's answer. Until then a round could be called without us.
+        if self._env.gate is not None:
             log.info("No trusted peer holds run %r, so this peer founds it.", self._run_id)
-            self._founding = False
-        elif founds:
+        else:
             others = await self._other_runs()
             log.warning("No peer holds run %r, so this peer founds it. %s", self._run_id, others)
-            self._founding = False
+        self._founding = False
         if not self.is_behind():
             self._arrive()
 
