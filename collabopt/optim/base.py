@@ -339,9 +339,7 @@ class OptimizerHandle:
     def follow(self, seconds: float) -> None:
         """In place of `step`, for a member that does not train: apply what is committed within that time."""
         self.modes.check_training()
-        shared = self._engine.shared
-        with shared.lock:
-            shared.lock.wait_for(lambda: shared.has_due(shared.head.epoch), seconds)
+        self._driver.await_commit(seconds)
         self._driver.drive(self._engine.join())
         self._optimizer._tell_rounds()
         self.method.followed()

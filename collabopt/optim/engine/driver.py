@@ -206,8 +206,19 @@ class EngineDriver:
 
     def drive(self, work: Waits) -> None:
         """Run the work, blocking where it waits, and say what a long wait is for."""
-        try:
+        with self._interruptible():
             self._drive(work)
+
+    def await_commit(self, at_most: float) -> None:
+        """Until one is due to be applied."""
+        shared = self._engine.shared
+        with self._interruptible(), shared.lock:
+            shared.lock.wait_for(lambda: shared.has_due(shared.head.epoch), at_most)
+
+    @contextmanager
+    def _interruptible(self) -> Iterator[None]:
+        try:
+            yield
         except KeyboardInterrupt:
             # It can come between taking a condition's lock and the block that would have freed it.
             with suppress(RuntimeError):
