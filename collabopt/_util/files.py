@@ -130,5 +130,5 @@ def sweep(parent: Path, prefix: str) -> None:
             if path.lstat().st_uid != os.getuid():
                 continue
             with closing(FileLock(path)) as lock:
-                if lock.take():
-                    shutil.rmtree(path)
+                if lock.take():  # An orphaned daemon may remove its socket meanwhile.
+                    shutil.rmtree(path, ignore_errors=True)
