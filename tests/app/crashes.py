@@ -19,7 +19,7 @@ from collabopt.app.runs import Job, parse_run_file
 from collabopt.app.storage.recovery import recover
 from collabopt.optim.base import OptimizerHandle
 from collabopt.optim.storage.checkpoints import CheckpointFolder
-from tests.net.contract.networks import closed_port
+from tests.net.contract.networks import free_address
 from tests.support.commands import Terminals
 from tests.support.swarms import PATIENCE
 
@@ -104,8 +104,7 @@ class Organiser:
 
     def __init__(self, terminals):
         self.terminals = terminals
-        with closed_port() as self._address:
-            pass
+        self._address = free_address()
 
     def start(self, *flags, run_file=RUN, **options):
         (self.terminals.folder / "run.yaml").write_text(run_file)

@@ -15,6 +15,7 @@ from torch.testing import assert_close
 from benchmarks.testnet import why_unavailable
 from collabopt.optim.storage import checkpoints
 from collabopt.optim.storage.checkpoints import CheckpointFolder
+from collabopt.optim.storage.commit_log import read_mark
 from tests.app import crashes
 from tests.app.crashes import RUN, Organiser, Reference, Volunteer, resumed_epoch
 from tests.support.commands import Terminals
@@ -154,6 +155,7 @@ def test_with_any_one_file_cut_short_the_run_goes_on_whole_or_says_what_is_wrong
         owner = organiser.start()
         train_to(10, owner, volunteer)
         eventually(lambda: organiser.recovered()["epoch"] == 10)
+        eventually(lambda: read_mark(CheckpointFolder(organiser.folder / "checkpoints").mark).epoch == 10)
         owner.stop(signal.SIGKILL)
     shutil.copytree(home := tmp_path / "owner", whole := tmp_path / "whole")
     files = [path.relative_to(whole) for path in sorted(whole.rglob("*")) if path.is_file()]

@@ -19,7 +19,7 @@ from collabopt.protocol.news import Holdup
 from tests.app.test_board import credit, event
 from tests.app.test_demo import Demo
 from tests.cli.test_commands import ENDLESS
-from tests.net.contract.networks import closed_port
+from tests.net.contract.networks import free_address
 from tests.support.commands import Terminals
 from tests.support.processes import Crew
 from tests.support.reference import feed, make_model
@@ -280,8 +280,7 @@ def test_a_dashboard_waits_for_its_run_to_be_created_or_started_and_sees_it_fini
     page.goto(by_name.prints())
     expect(page.locator("#notice")).to_contain_text("no run 'poems' has been created on this machine yet")
 
-    with closed_port() as address:
-        create = "create", "run.yaml", "--host-maddrs", address.partition("/p2p/")[0], "--json"
+    create = "create", "run.yaml", "--host-maddrs", free_address(), "--json"
     owner = terminals.run("owner", *create)
     invite = owner.prints()["invite"]
     expect(page.locator("#outlook")).to_contain_text("Waiting: it needs a peer that trains, and has none.")

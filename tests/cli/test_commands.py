@@ -18,7 +18,7 @@ import collabopt
 from collabopt.optim.state import checkpoint_file
 from collabopt.tasks.transformer import ByteTransformer
 from tests.app.public_run import COUNTED, JOINED
-from tests.net.contract.networks import closed_port
+from tests.net.contract.networks import free_address
 from tests.support.commands import CHECKOUT, Terminals
 from tests.support.swarms import in_background
 
@@ -42,8 +42,7 @@ def terminals(tmp_path):
 @pytest.fixture
 def create(terminals):
     """Every start of the owner has the same port."""
-    with closed_port() as address:
-        pass
+    address = free_address()
 
     def create(text, *flags):
         (terminals.folder / "run.yaml").write_text(text)

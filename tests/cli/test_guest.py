@@ -162,8 +162,9 @@ def test_it_keeps_to_its_hours_and_a_later_visit_shows_the_total(run, tmp_path):
     def is_ranked():
         while select.select([screen], [], [], 0)[0]:
             shown.extend(os.read(screen, 1 << 16))
-        panel = rb"total +[\d,]+ samples over all visits \(rank \d of \d\)\s+counted +yes"
-        return re.search(panel, re.sub(rb"\x1b\[[\d;?]*\w", b"", bytes(shown)))
+        panel = rb"total +([\d,]+) samples over all visits \(rank \d of \d\)\s+counted +yes"
+        totals = re.findall(panel, re.sub(rb"\x1b\[[\d;?]*\w", b"", bytes(shown)))
+        return totals and int(totals[-1].replace(b",", b"")) > first["samples"]
 
     day.until(is_ranked)
     os.close(terminal)

@@ -10,7 +10,6 @@ import multiprocessing
 import os
 import pkgutil
 import signal
-import socket
 import sys
 import traceback
 from concurrent.futures import ProcessPoolExecutor
@@ -20,6 +19,7 @@ from typing import NamedTuple
 
 import torch
 
+from tests.net.contract.networks import free_port
 from tests.support.swarms import PATIENCE
 
 PRELOADED = ("tests.integrations.scripts", "peft", "collabopt.net.host")
@@ -38,8 +38,7 @@ def process(function, **arguments):
 
 def node(function, ranks=2, **arguments):
     """The same call on each rank, in the environment that torchrun would give it."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks}
     shared["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     return [Job(function, arguments, {**shared, "RANK": rank, "LOCAL_RANK": rank}) for rank in range(ranks)]

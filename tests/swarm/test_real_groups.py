@@ -35,6 +35,8 @@ def start(new_run, monkeypatch):  # noqa: F811
     monkeypatch.setattr(groups, "WORTHWHILE", inf)
     monkeypatch.setattr(loading, "CARRIERS_GAIN", 0)
     monkeypatch.setattr("collabopt.swarm.coordinator.members.ALIKE", inf)
+    # All share this process, so one pause of it would have every guest give up its lanes.
+    monkeypatch.setattr("collabopt.swarm.coordinator.timing.SLACK_SECONDS", 30)
     run = new_run("open")
 
     def join(peer, kind, seed=0, **options):

@@ -19,6 +19,7 @@ from collabopt.protocol.messages import STANDBY
 from collabopt.swarm.allreduce.mesh import Mesh
 from collabopt.swarm.rpc.link import WireLink
 from collabopt.swarm.session import Session
+from tests.net.contract.networks import free_address
 from tests.support.reference import assert_close, assert_identical, feed, make_model, plain_training
 from tests.support.swarms import eventually, in_background, together
 
@@ -151,8 +152,8 @@ def test_the_run_outlives_its_owner_waits_for_a_trusted_peer_and_goes_back_to_it
 ):
     run, stop = new_run("open"), threading.Event()
     run.stack.callback(stop.set)
-    owner_peer = run.owner(identity_path=tmp_path / "identity")
-    place, owner = owner_peer.addresses[0].split("/p2p/")[0], run.join(owner_peer)
+    place = {"identity_path": tmp_path / "identity", "host_maddrs": free_address()}
+    owner = run.join(owner_peer := run.owner(**place))
     feed(owner.model, owner, 0, 8)
     saved = owner.state_dict()
     deputy_peer, guest_peer = run.guest(run.token("trusted")), run.guest()
@@ -169,7 +170,7 @@ def test_the_run_outlives_its_owner_waits_for_a_trusted_peer_and_goes_back_to_it
     assert owned.fetch_charter(late) == run.charter and guest.local_epoch == 201
 
     stop.set()
-    owner = run.join(run.owner(identity_path=tmp_path / "identity", host_maddrs=place), make_model(seed=9))
+    owner = run.join(run.owner(**place), make_model(seed=9))
     owner.load_state_dict(saved)
     training.result(60)
 
@@ -216,7 +217,7 @@ def test_a_changed_run_file_or_a_wrong_invite_gives_no_run_file(new_run):
     owner_peer = run.owner()
     object.__setattr__(run.charter, "run_file", b"task: evil\n")
     with pytest.raises(RunNotFoundError, match="sent a run file that the owner did not sign"):
-        owned.fetch_charter(run.guest(), timeout=1)
+        owned.fetch_charter(run.guest(), timeout=5)
     run.invite = str(Invite(OwnerKey.generate().run(NAME), tuple(owner_peer.addresses)))
     with pytest.raises(RunNotFoundError, match="no member answers"):
         owned.fetch_charter(run.guest(), timeout=0.2)

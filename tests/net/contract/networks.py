@@ -110,12 +110,16 @@ def running(*argv, **options):
                 os.killpg(process.pid, signal.SIGKILL)
 
 
-def free_address():
-    """For a peer that must be named before it starts. Below the ephemeral range, no dial takes the port."""
+def free_port():
+    """For a server that is named before it starts. Below the ephemeral range, no other socket is given it."""
     while True:
         with suppress(OSError), socket.socket() as probe:
             probe.bind(("127.0.0.1", 10_000 + secrets.randbelow(17_000)))
-            return f"/ip4/127.0.0.1/tcp/{probe.getsockname()[1]}"
+            return probe.getsockname()[1]
+
+
+def free_address():
+    return f"/ip4/127.0.0.1/tcp/{free_port()}"
 
 
 async def accepting(node, protocol):

@@ -101,7 +101,7 @@ async def test_the_daemon_finds_a_peer_by_its_id_alone_and_lists_only_live_conne
     bootstrap, sought = await hosts.add(), await hosts.add()
     seeker = await hosts.add(outbound_only=True)
     (sought_id,) = ids(sought)
-    assert sought_id in seeker.node.neighbours()
+    await until(lambda: sought_id in seeker.node.neighbours())
     assert await bootstrap._control.is_connected(sought_id)
     daemon_of(sought).suspend()
     await hosts.remove(sought)
