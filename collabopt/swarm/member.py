@@ -40,7 +40,7 @@ log = logging.getLogger(__name__)
 
 GOODBYE_SECONDS = 0.6
 REJOIN_SECONDS = 10.0, 80.0
-"""The first and the longest wait after a refusal. Each try costs the coordinator's link a few kilobytes."""
+"""After the first refusal and after many, less the jitter. A try costs the coordinator a few kilobytes."""
 _NO_PLACE = {"full": "has no room", "busy": "takes no more joins just now"}
 
 

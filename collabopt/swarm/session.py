@@ -152,7 +152,7 @@ class Session:
         self._on_noted = on_noted
         self.ranked: Ranked | None = None
         self._attempt: _Attempt | None = None
-        self._attempt_ended = Signal()
+        self._attempt_news = Signal()
         self._planned_seconds = 0.0
         """Of the latest exchange."""
         self._cap = _CapNotice(owned=self._env.gate is not None)
@@ -232,11 +232,14 @@ class Session:
 
     async def finish_round(self, at_most: float) -> None:
         """Stay for the round that holds our samples, if it should end within so many seconds."""
-        attempt = self._attempt
+        attempt, deadline = self._attempt, now() + at_most
         if attempt is None or attempt.offer is None:
             return
-        if (attempt.planned_end or now() + self._planned_seconds) < now() + at_most:
-            await self._attempt_ended.until(lambda: self._attempt is not attempt, at_most)
+
+        def ends_in_time() -> bool:
+            return (attempt.planned_end or now() + self._planned_seconds) < deadline
+
+        await self._attempt_news.until(lambda: self._attempt is not attempt or not ends_in_time(), at_most)
 
     def say_goodbye(self) -> bool:
         """True if it may be queued behind our chunks."""
@@ -356,6 +359,7 @@ class Session:
                 sync.trim_log()
         attempt.enter(RoundPhase.EXCHANGING)
         attempt.planned_end, self._planned_seconds = now() + plan.seconds, plan.seconds
+        self._attempt_news.notify()
         if attempt.task is not None:
             attempt.task.cancel()
         self._mesh.begin(plan.parent.epoch)
@@ -430,7 +434,7 @@ class Session:
         except ValueError:
             raise PeerError(self._link.remote, "committed a plan that is void", bad_input=True) from None
         self._attempt = None
-        self._attempt_ended.notify()
+        self._attempt_news.notify()
         self._throttle.round_ended()
         if isinstance(exchange, LaneExchange):
             exchange.show_receipts(plan)
@@ -460,7 +464,7 @@ class Session:
         attempt, self._attempt = self._attempt, None
         if attempt is None:
             return
-        self._attempt_ended.notify()
+        self._attempt_news.notify()
         for pending in (attempt.grace, attempt.task):
             if pending is not None:
                 pending.cancel()

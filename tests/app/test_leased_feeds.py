@@ -22,7 +22,9 @@ def numbered(file):
 
 
 @pytest.mark.parametrize("whole", [True, False], ids=["whole", "in parts"])
-def test_peers_that_come_and_go_share_out_a_pass(swarm, tmp_path, monkeypatch, whole):
+@pytest.mark.parametrize("interrupted", [False, True])
+def test_peers_that_come_and_go_share_out_a_pass(swarm, tmp_path, monkeypatch, whole, interrupted):
+    monkeypatch.setattr(leases, "SWEEP_SECONDS", 0)
     monkeypatch.setattr(leases, "FIRST_GRACE", 0)
     monkeypatch.setattr(leases, "GRACE", 0)
     if whole:
@@ -40,7 +42,7 @@ def test_peers_that_come_and_go_share_out_a_pass(swarm, tmp_path, monkeypatch, w
         (feed := LeasedFeed(own)).start(OptimizerHandle(opt), 16)
         return own, opt, feed
 
-    def train(peer, rounds):
+    def train(peer, rounds, *, settles=True):
         """What it has drawn counts once a round has held it."""
         own, opt, feed = peer
         batches, counted = [], 0
@@ -50,7 +52,8 @@ def test_peers_that_come_and_go_share_out_a_pass(swarm, tmp_path, monkeypatch, w
             opt.step(batch_size=size)
             batches += map(bytes, batch["tokens"])
             if opt.local_epoch != epoch:
-                feed.settle()
+                if settles:
+                    feed.settle()
                 counted += 1
         seen.extend(batches)
 
@@ -59,7 +62,8 @@ def test_peers_that_come_and_go_share_out_a_pass(swarm, tmp_path, monkeypatch, w
     every = {bytes(row) for piece in pieces for row in piece.take(len(piece.places))["tokens"]}
     # The first coordinates, and so reaches its leases with no link.
     ann, bob, eve = map(join, range(3))
-    train(bob, 3)
+    train(bob, 2)
+    train(bob, 1, settles=not interrupted)  # as when its last round ends while it leaves
     bob[2].close()
     bob[1].shutdown()
     train(ann, 2)

@@ -264,9 +264,12 @@ def test_a_volunteer_that_leaves_first_ends_a_short_round_that_needs_it(message,
         assert world.events("left") and not world.events("retried") and not world.events("lost")
 
 
-def test_a_volunteer_that_leaves_does_not_wait_for_a_long_round():
+@pytest.mark.parametrize("earlier_rounds", [0, 2])
+def test_a_volunteer_that_leaves_does_not_wait_for_a_long_round(earlier_rounds):
     with public_world(1, values=40_000) as world:
-        _, [volunteer] = world.open_run(1, **link(0.4))
+        world.add_organiser()
+        volunteer = world.add_volunteer(**link(0.4))
+        world.await_rounds(earlier_rounds)
         leaving = world.after(volunteer, "ready", world.leave)
         world.until(lambda: leaving.fired)
         assert world.until(lambda: world.events("left")) < 0.5

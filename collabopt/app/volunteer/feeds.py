@@ -119,11 +119,16 @@ class LeasedFeed:
             self._settled_at = at
 
     def close(self) -> None:
-        """Give back what is left, while the peer is still a member."""
+        """Give back what is left, while the peer is still a member.
+
+        Samples that a round may yet hold are not ours to settle. The run then goes by our credit.
+        """
         with self._lock:
             self._closed = True
             self._lock.notify_all()
-            request = self._request(0, 1) if self._held else None
+            ended = self._handle is not None and self._job.run.ends_at(self._handle.head)
+            settled = ended or all(held.used == held.drawn for held in self._held)
+            request = self._request(0, 1) if self._held and settled else None
         if request is not None and self._handle is not None:
             with suppress(CollaboptError):
                 wait([answer := self._handle.ask_for_lease(request)], LEAVING_SECONDS)
