@@ -117,6 +117,19 @@ def test_in_a_lane_that_is_taken_over_the_wait_for_one_member_is_not_held_agains
         assert without_a_failed_attempt(world, since)
 
 
+@pytest.mark.parametrize("seed", [0, 1, 5])
+def test_volunteers_whose_audits_fill_their_links_keep_their_lanes_when_another_is_lost(seed):
+    scale = LIGHT._replace(chunks=32, reachable=3, organiser=(MBIT,) * 2)
+    with grouped_run(scale, same_start=True, seed=seed) as run:
+        world = run.world
+        run.until_grouped(within=900)
+        world.await_rounds(1)
+        since = world.now
+        world.after(run.reducers[0], "reduced", world.kill)
+        world.await_rounds(1)
+        assert world.history(since)[0].plan.volunteers_reduce and without_a_failed_attempt(world, since)
+
+
 def test_a_silent_contributor_is_cut_off_and_no_volunteer_is_blamed():
     with grouped_run(LIGHT._replace(reachable=5)) as run:
         world = run.world

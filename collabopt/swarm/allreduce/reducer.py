@@ -50,6 +50,8 @@ class Group(NamedTuple):
     """Of one member's read-ahead."""
     on_taken: Callable[[Link, int], None] | None = None
     """Hears the index of each chunk that is sure to count."""
+    is_excused: Callable[[Seat], bool] | None = None
+    """Whether waiting for that member is not held against it just now."""
 
 
 class Outlet(NamedTuple):
@@ -135,6 +137,7 @@ class Reducer:
         self._quorum = plan.quorum if group is None else group.quorum
         self._signed = group is not None
         self._on_taken = group and group.on_taken
+        self._is_excused = group and group.is_excused
         self._outlet = outlet
         self._pacer = pacer or Pacer()
         self._plan = plan
@@ -390,7 +393,7 @@ class Reducer:
         since, held = max(since, times[(len(active) - 1) // 2]), self._findings.held
         for sender in awaited:
             until = sender.arrivals[position] if len(sender.arrivals) > position else now()
-            if until > since:
+            if until > since and not (self._is_excused and self._is_excused(sender.seat)):
                 held[sender.id] = held.get(sender.id, 0.0) + until - since
 
     def _cut_laggards(self) -> None:

@@ -39,6 +39,7 @@ class SourceContext:
     draw: AuditDraw
     inputs_a_result: float
     report: Callable[[Reroute], None]
+    owes_lane: Callable[[Seat], bool]
 
 
 class Claim(NamedTuple):
@@ -64,7 +65,10 @@ class LaneSource:
         self.findings = Findings()
         spare = sum(bool(seat.samples) for seat in round_.plan.seats) - round_.plan.quorum
         served = Group(
-            seats, max(len(self.contributors) - spare, 0), sharers=round_.plan.groups * round_.plan.lanes
+            seats,
+            max(len(self.contributors) - spare, 0),
+            sharers=round_.plan.groups * round_.plan.lanes,
+            is_excused=round_.owes_lane,
         )
         self.members = Reducer(round_.plan, round_.layout, 0, share, round_.mesh, self.findings, served)
         self.cuts: dict[str, Cut] = {}
@@ -88,7 +92,7 @@ class LaneSource:
         self._link = link
         try:
             patience = 3 * (PATIENCE + self._round.plan.seconds)
-            while self.volunteer and (self._received < len(self.share) or self._audits):
+            while self.is_owed:
                 match await link.receive(Reduced, Show, Working, limit=MAX_CLAIM_BYTES, patience=patience):
                     case Reduced() as claim:
                         await self._take_claim(link, self.volunteer, claim)
@@ -177,6 +181,11 @@ class LaneSource:
         )
 
     # The lane's side
+
+    @property
+    def is_owed(self) -> bool:
+        """Its volunteer has results or audits still to send."""
+        return self.volunteer is not None and (self._received < len(self.share) or bool(self._audits))
 
     @property
     def has_delivered(self) -> bool:
