@@ -305,13 +305,15 @@ def test_a_killed_daemon_is_restarted_and_streams_work_again(start, caplog):
 
 
 PROGRAM = """
-import multiprocessing, sys, time
+import multiprocessing, select, sys, time
 import collabopt
 
 peer = collabopt.Peer(identity_path=sys.argv[1], host_maddrs=sys.argv[2]).start()
 multiprocessing.get_context("fork").Process(target=time.sleep, args=[300], daemon=True).start()
 print(peer.addresses[0], flush=True)
-sys.stdin.readline()
+# One long read would miss a signal that comes just before it, or to another thread.
+while not select.select([sys.stdin], [], [], 0.2)[0]:
+    pass
 """
 ENDINGS = {
     "no shutdown": (lambda program: program.stdin.close(), 0),
