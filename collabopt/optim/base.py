@@ -332,6 +332,10 @@ class OptimizerHandle:
         with self._engine.shared.lock:
             return self._engine.reason_to_wait()
 
+    def uncredited(self) -> int:
+        with self._engine.shared.lock:
+            return self.method.uncredited()
+
     def drop_batch(self) -> None:
         """A step that counts nothing, and undoes what the batch did to the buffers."""
         self._optimizer._step(None)

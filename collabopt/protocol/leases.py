@@ -36,12 +36,16 @@ class WantLease(Record):
     shards: Annotated[int, Field(ge=1, le=1 << 24)]
     parts: Amount
     wanted: Annotated[int, Field(ge=0, le=1 << 40)]
-    """Parts. With none, the member gives up all that it holds."""
+    """Parts. A member that leaves wants none, and only says how far it has got."""
     least: Amount = 1
     """So many are granted even as a pass nears its end, when leases shrink."""
     fragments: Amount = 1
     """How many rounds credit each sample."""
     held: Annotated[tuple[Usage, ...], Field(max_length=MAX_HELD)] = ()
+    epoch: Count = 0
+    """Of the last commit that `held` takes in."""
+    ahead: Samples = 0
+    """The samples that it has given as used before a commit held them, to make room for another lease."""
 
 
 class Lease(Record):

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections.abc import Callable
 from contextlib import closing
 from math import inf
 
@@ -29,8 +30,10 @@ MAX_LEASE_BYTES = 1 << 10
 class LeaseServer:
     """Answers members from the run's record, which it keeps up to date."""
 
-    def __init__(self, table: MemberTable) -> None:
+    def __init__(self, table: MemberTable, may_count: Callable[[str], bool]) -> None:
+        """`may_count` says whether the round under way may yet hold a peer's samples."""
         self._table = table
+        self._may_count = may_count
         self._record = table.journal.record
         self._record.answer_lease = self.answer
         self._desk: LeaseDesk | None = None
@@ -49,7 +52,7 @@ class LeaseServer:
     def answer(self, peer: str, request: WantLease) -> Lease:
         record = self._record
         if self._desk is None or self._heard != record.leases_heard:
-            self._desk, self._heard = LeaseDesk(record.leases(), record.credit_of), record.leases_heard
+            self._desk, self._heard = LeaseDesk(record.leases(), record.credit_at), record.leases_heard
         if now() >= self._swept_at + SWEEP_SECONDS:
             self._sweep(self._desk)
         lease = self._desk.answer(peer, request, record.epoch)
@@ -61,7 +64,7 @@ class LeaseServer:
         absent = (peer for peer in desk.holders if peer not in self._table.members)
         self._missed_at = {peer: self._missed_at.get(peer, at) for peer in absent}
         for peer, since in self._missed_at.items():
-            if at >= max(since + GRACE, self._began + FIRST_GRACE):
+            if at >= max(since + GRACE, self._began + FIRST_GRACE) and not self._may_count(peer):
                 desk.take_back(peer, self._record.epoch)
 
 

@@ -2,6 +2,7 @@
 
 import random
 from collections import Counter
+from functools import partial
 
 import pytest
 
@@ -10,6 +11,8 @@ from collabopt.protocol.records import Head
 from collabopt.protocol.rows import MAX_MEASURED, Measured
 from collabopt.swarm.record import RunRecord, core
 from collabopt.swarm.record.leases import LeaseDesk
+from tests.sim.public import MBIT, PublicWorld
+from tests.sim.recipe import Recipe
 
 DATA = "0" * 32
 ANN, BOB, EVE = (f"12D3KooW{letter * 44}" for letter in "ABE")
@@ -29,7 +32,7 @@ class Run:
         """As a new coordinator does, from another's rows."""
         rows, self.record = self.record.leases(), RunRecord()
         self.record.take_notes(rows)
-        self.desk = LeaseDesk(self.record.leases(), self.credit.__getitem__)
+        self.desk = LeaseDesk(self.record.leases(), lambda peer, epoch: self.credit[peer])
 
     def samples_of(self, lease):
         parts = range(lease.start, min(lease.stop, self.real))
@@ -48,9 +51,7 @@ class Run:
         ]
         lease = self.desk.answer(peer, WantLease(**self.layout, wanted=wanted, held=tuple(usages)), 0)
         self.record.note_leases(self.desk.changes())
-        self.held[peer] = {
-            old: used for old, used in held.items() if used < len(self.samples_of(old)) and wanted
-        }
+        self.held[peer] = {old: used for old, used in held.items() if used < len(self.samples_of(old))}
         if lease.stop > lease.start:
             self.held[peer][lease] = 0
         return lease
@@ -84,6 +85,7 @@ def test_a_pass_has_each_sample_once_whoever_leaves_dies_or_coordinates(monkeypa
         events[event] += 1
         if event == "leave":
             run.ask(peer, 0)
+            run.kill(peer)
         elif event == "kill":
             run.kill(peer)
         elif event == "return":  # before it is missed
@@ -106,6 +108,39 @@ def test_one_who_was_away_is_told_what_it_has_lost():
     run.desk.take_back(ANN, 0)
     assert run.ask(BOB).start == first.start
     assert run.ask(ANN).lost == (first.serial,)
+
+
+def test_a_capped_peer_that_leaves_says_how_far_it_came_and_credit_settles_its_last_round():
+    credit = [0, 10, 15]  # by epoch
+    desk, want = LeaseDesk([], lambda peer, epoch: credit[epoch]), partial(WantLease, **Run().layout)
+    first = desk.answer(ANN, want(wanted=100), 0)
+    desk.answer(ANN, want(wanted=0, held=(Usage(serial=first.serial, used=40),), epoch=1), 2)
+    desk.take_back(ANN, 2)
+    assert desk.answer(BOB, want(wanted=100), 2).skip == 45
+
+
+def test_a_lease_is_not_passed_on_while_a_round_may_still_hold_its_samples():
+    with PublicWorld(recipe=Recipe(aggregator="centered_clip", values=400_000, target=24)) as world:
+        organiser, (gone, other, _) = world.open_run(3, organiser={"up": 2 * MBIT, "down": 2 * MBIT})
+        record = organiser.member.record
+
+        def ask(node):
+            want, leases = WantLease(**Run().layout, wanted=100, epoch=record.epoch), []
+            organiser.loop.call_soon(lambda: leases.append(record.answer_lease(node.name, want)))
+            world.until(lambda: leases)
+            return leases[0]
+
+        first, since, epoch = ask(gone), world.now, record.epoch
+        world.until(lambda: world.sent("start", since=since))
+        world.run(5)
+        world.kill(gone)
+        for _ in range(8):
+            assert ask(other).start >= first.stop and record.epoch == epoch
+            world.run(1)
+        world.await_rounds(1)
+        passed, counted = ask(organiser), record.credit_at(gone.name, epoch + 1)
+        assert (passed.start, passed.skip) == (first.start, counted - record.credit_at(gone.name, epoch))
+        assert passed.skip > 0
 
 
 def test_a_greedy_peer_gets_little_and_false_numbers_reach_nobody_else():

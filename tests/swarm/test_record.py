@@ -94,12 +94,18 @@ def test_version_1_becomes_version_2_and_keeps_its_rows(tmp_path):
     assert len(store.Store(path).read()) == len(before) + 1
 
 
+def test_a_peers_credit_is_known_as_it_stood_at_each_recent_epoch():
+    story = Story(300, record := RunRecord())
+    for epoch in range(240, 301):
+        assert record.credit_at("ann", epoch) == story.credit(last=epoch)["ann"]
+
+
 def test_version_2_opens_with_its_leases_and_held_out_losses(tmp_path):
     with closing(RunRecord(shutil.copy(FIXTURE.parents[1] / "record-2" / FIXTURE.name, tmp_path))) as record:
         leases = [(row.start, row.stop, row.used, row.state) for row in record.leases()]
         assert sorted(leases) == [(0, 8, 8, "done"), (8, 16, 3, "returned")]
         assert [(r.epoch, r.held_out_loss) for r in record.notes() if isinstance(r, Measured)] == [(20, 1.5)]
-        assert record.credit_of("ann") == Story(20).credit()["ann"]
+        assert record.credit_at("ann", 20) == Story(20).credit()["ann"]
 
 
 def test_a_newer_version_is_refused_and_left_as_it_is(tmp_path):

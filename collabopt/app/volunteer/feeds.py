@@ -59,7 +59,7 @@ class _Held:
     serial: int
     drawn: int = 0
     used: int = 0
-    """Those that were drawn before the last commit."""
+    """Those that the commits so far have held."""
     size: int | None = None
     ends_shard: bool = False
 
@@ -80,6 +80,7 @@ class LeasedFeed:
         self._drawn = self._samples_read = self._parts_read = 0
         self._asked = time.monotonic(), 0
         self._settled_at: float | None = None
+        self._epoch = self._ahead = 0
         self._seconds = LEASE_SECONDS
         self._reader = threading.Thread(target=self._keep_reading, name="collabopt-data", daemon=True)
 
@@ -87,7 +88,7 @@ class LeasedFeed:
         """Unless it has begun. `batch` is the samples in one step of all the peer's ranks."""
         self._batch = batch
         if self._handle is None:
-            self._handle = handle
+            self._handle, self._epoch = handle, handle.head.epoch
             self._reader.start()
 
     # For the ranks
@@ -110,25 +111,25 @@ class LeasedFeed:
             return count, piece.take(size)
 
     def settle(self) -> None:
-        """A round has been committed, with what was drawn so far."""
+        """A round has been applied. It held what was drawn so far, but for what waits for later ones."""
+        if (handle := self._handle) is None:
+            return
+        epoch, waiting = handle.head.epoch, handle.uncredited() // self._job.run.fragments
         with self._lock:
-            for held in self._held:
-                held.used = held.drawn
+            for held in reversed(self._held):
+                unused = min(waiting, held.drawn - held.used)
+                held.used, waiting = held.drawn - unused, waiting - unused
+            self._epoch, self._ahead = epoch, waiting
             at = time.monotonic()
             self._seconds = max(LEASE_SECONDS, (at - (self._settled_at or at)) / 2)
             self._settled_at = at
 
     def close(self) -> None:
-        """Give back what is left, while the peer is still a member.
-
-        Samples that a round may yet hold are not ours to settle. The run then goes by our credit.
-        """
+        """Say how far we have got, while the peer is still a member. Credit settles any round after that."""
         with self._lock:
             self._closed = True
             self._lock.notify_all()
-            ended = self._handle is not None and self._job.run.ends_at(self._handle.head)
-            settled = ended or all(held.used == held.drawn for held in self._held)
-            request = self._request(0, 1) if self._held and settled else None
+            request = self._request(0, 1) if self._held else None
         if request is not None and self._handle is not None:
             with suppress(CollaboptError):
                 wait([answer := self._handle.ask_for_lease(request)], LEAVING_SECONDS)
@@ -216,7 +217,8 @@ class LeasedFeed:
 
     def _request(self, wanted: int, least: int) -> WantLease:
         if wanted and len(self._held) >= MAX_HELD:  # The oldest cannot wait for its round any longer.
-            self._held[0].used = self._held[0].drawn
+            oldest = self._held[0]
+            self._ahead, oldest.used = self._ahead + oldest.drawn - oldest.used, oldest.drawn
         data = self._job.data
         return WantLease(
             data=data.id,
@@ -228,6 +230,8 @@ class LeasedFeed:
             held=tuple(
                 Usage(serial=h.serial, used=h.used, size=h.size, ends_shard=h.ends_shard) for h in self._held
             ),
+            epoch=self._epoch,
+            ahead=self._ahead,
         )
 
 

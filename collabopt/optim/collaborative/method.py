@@ -292,6 +292,10 @@ class CollaborativeMethod(Method):
             return math.ceil(self._resting_share * self._target) - self._back.samples
         return 0 if shared.called else self._target - self._front.samples - (tally.samples if tally else 0)
 
+    def uncredited(self) -> int:
+        queued = self._counted if self.shared.head != self.shared.applied else 0
+        return queued + self._front.samples + self._back.samples + self.shared.deferred
+
     def holding(self) -> tuple[int, bool]:
         samples = self._front.samples
         if self.shared.awaited and not self._closed and not self._is_stale():

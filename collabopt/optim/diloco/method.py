@@ -340,6 +340,9 @@ class DiLoCoMethod(Method):
     def must_wait(self) -> bool:
         return self._sending is not None and self._steps >= self._sending.step + self._delay
 
+    def uncredited(self) -> int:
+        return sum(size.samples for size in self._gathered)
+
     def holding(self) -> tuple[int, bool]:
         if self._sending is None:
             return self._to_give().samples, False

@@ -140,6 +140,10 @@ class Method(ABC):
         """With this many more samples, a step would have more to do than to count them."""
         return 0
 
+    def uncredited(self) -> int:
+        """The samples taken so far that commits after the applied one should hold, once for each of them."""
+        return 0
+
     def has_pending(self) -> bool:
         """Whether there is work for the training thread, other than commits."""
         return False

@@ -85,7 +85,6 @@ class Coordinator:
         self._tasks = Tasks(on_error)
         self._table = MemberTable(journal)
         self._record = journal.record
-        self.leases = LeaseServer(self._table)
         self._comparing = asyncio.Semaphore(COMPARISONS)
         term = connections.env.random.getrandbits(48)
         self._seating = Seating(self._table, connections)
@@ -95,6 +94,7 @@ class Coordinator:
         self._rounds = Rounds(
             self._table, self._seating, self._volunteers, signer, connections.me, first_attempt=term
         )
+        self.leases = LeaseServer(self._table, self._rounds.may_count)
         self.status = StatusServer(
             self._table, self._rounds, term, lambda: self.spec, lambda: [c.id for c in self._awaited]
         )

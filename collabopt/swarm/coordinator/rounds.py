@@ -235,6 +235,11 @@ class Rounds:
         plan = self._attempt.plan if self._attempt else None
         return self._seating.gathering + plan.seconds if plan else self.timer.period
 
+    def may_count(self, peer: str) -> bool:
+        """Even if it has gone, since its chunks may have come before."""
+        seat = self._attempt.plan.seat_of(peer) if self._attempt and self._attempt.plan else None
+        return bool(seat and seat.samples)
+
     def overdue(self) -> list[MemberState]:
         return self._attempt.overdue(now()) if self._attempt else []
 

@@ -305,8 +305,9 @@ class RunRecord:
     def epoch(self) -> int:
         return tip.epoch if (tip := self._ledger.tip) else 0
 
-    def credit_of(self, peer: str) -> int:
-        return self._ledger.totals[peer]
+    def credit_at(self, peer: str, epoch: int) -> int:
+        with self._lock:
+            return self._ledger.credit_at(peer, epoch)
 
     def leases(self) -> list[Leased]:
         with self._lock:

@@ -32,8 +32,9 @@ class _Book:
 class LeaseDesk:
     """A peer keeps to its shard for as long as it can, and shards are shared only when none is free."""
 
-    def __init__(self, rows: Iterable[Leased], credit_of: Callable[[str], int]) -> None:
-        self._credit_of = credit_of
+    def __init__(self, rows: Iterable[Leased], credit_at: Callable[[str, int], int]) -> None:
+        """`credit_at` gives the samples that a peer had been credited with at an epoch."""
+        self._credit_at = credit_at
         self._books: defaultdict[str, _Book] = defaultdict(_Book)
         self._held: dict[str, dict[int, Leased]] = {}
         self._changed: dict[str, Leased] = {}
@@ -62,35 +63,36 @@ class LeaseDesk:
         if not own.keys() & reports.keys():
             self.take_back(peer, epoch)  # as when it was killed, and is back at once
             own = {}
+        credit = min(self._credit_at(peer, request.epoch) + request.ahead * request.fragments, _LARGEST)
         for serial, row in own.items():
-            self._note(row, reports.get(serial), keeps=request.wanted > 0)
+            self._note(row, reports.get(serial), credit)
         if not request.wanted or len(self._held.get(peer, ())) >= MAX_HELD:
             return Lease(lost=lost)
-        row = self._grant(peer, data, request, place)
+        row = self._grant(peer, data, request, place, credit)
         return Lease(**row.model_dump(include={"serial", "visit", "start", "stop", "skip"}), lost=lost)
 
     def take_back(self, peer: str, epoch: int) -> None:
-        """From one that has gone without a word. Its credit since it last spoke shows how far it came."""
+        """From one that has gone. Its credit beyond what it last reported shows how far it came."""
         self._epoch = epoch
         if not (rows := list(self._held.get(peer, {}).values())):
             return
-        further = max(self._credit_of(peer) - rows[-1].credit, 0) // rows[-1].fragments
+        further = max(self._credit_at(peer, epoch) - rows[-1].credit, 0) // rows[-1].fragments
         for row in rows:
             more = further if row.size is None else min(further, max(row.size - row.used, 0))
             further -= more
             used = min(row.used + more, _LARGEST)
             self._change(row, used=used, state="done" if _is_used_up(used, row.size) else "returned")
 
-    def _note(self, row: Leased, usage: Usage | None, *, keeps: bool) -> None:
+    def _note(self, row: Leased, usage: Usage | None, credit: int) -> None:
         if usage is None:
             self._change(row, state="returned")
             return
-        state = "done" if _is_used_up(usage.used, usage.size) else "held" if keeps else "returned"
-        self._change(row, used=usage.used, size=usage.size, state=state, credit=self._credit_of(row.peer))
+        state = "done" if _is_used_up(usage.used, usage.size) else "held"
+        self._change(row, used=usage.used, size=usage.size, state=state, credit=credit)
         if usage.ends_shard and (front := self._books[row.data].fronts.get(row.visit)):
             self._change(front, is_front=False)
 
-    def _grant(self, peer: str, data: str, request: WantLease, place: int | None) -> Leased:
+    def _grant(self, peer: str, data: str, request: WantLease, place: int | None, credit: int) -> Leased:
         if data not in self._books and len(self._books) >= MAX_BOOKS:
             idle = (name for name, book in self._books.items() if not book.holders)
             self._books.pop(min(idle, key=lambda name: self._books[name].granted, default=""), None)
@@ -120,7 +122,7 @@ class LeaseDesk:
             skip=skip,
             first_epoch=self._epoch,
             last_epoch=self._epoch,
-            credit=self._credit_of(peer),
+            credit=credit,
             fragments=request.fragments,
             opened=max(book.opened, visit + 1),
             is_front=is_front,

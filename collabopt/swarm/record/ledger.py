@@ -7,7 +7,7 @@ span credits belong to nobody.
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import reduce
-from itertools import groupby, islice, pairwise
+from itertools import groupby, islice, pairwise, takewhile
 
 from collabopt.protocol.news import LARGEST_FIGURE, MAX_FIGURES
 from collabopt.protocol.records import MAX_MEMBERS, Head
@@ -43,6 +43,10 @@ class Ledger:
 
     def end_at(self, epoch: int) -> Place | None:
         return next((span.end for span in reversed(self.spans) if span.end.epoch == epoch), None)
+
+    def credit_at(self, peer: str, epoch: int) -> int:
+        later = takewhile(lambda span: span.start.epoch >= epoch, reversed(self.spans))
+        return self.totals[peer] - sum(span.credit.get(peer, 0) for span in later)
 
     def find(self, head: Head) -> Place | None:
         """The end of a span that is this head, or that a rollback has renamed to it."""
