@@ -130,6 +130,38 @@ def test_volunteers_whose_audits_fill_their_links_keep_their_lanes_when_another_
         assert world.history(since)[0].plan.volunteers_reduce and without_a_failed_attempt(world, since)
 
 
+def test_a_volunteer_that_keeps_its_own_lane_open_cannot_hold_up_one_that_is_taken_over():
+    with grouped_run(Scale(10, 2, 32, link=(20 * MBIT,) * 2), same_start=True) as run:
+        world = run.world
+        run.until_grouped(within=600)
+        world.await_rounds(1)
+        (lost, slow), plan = run.reducers, run.plan
+        slow.odd = True
+
+        def fault(_):
+            world.kill(lost)
+            slow.host.up /= 20
+
+        world.after(lost, "reduced", fault)
+        alone = run.scale.volunteers * run.scale.gradient_bytes / run.organiser.host.down
+        assert world.await_rounds(1) < 2 * (plan.seconds + plan.slack) + alone
+        assert run.plan.seat_of(slow.name).missed
+
+
+def test_a_volunteer_that_most_of_its_group_must_leave_gets_the_strike_and_nobody_is_in_dispute():
+    with grouped_run(LIGHT) as run:
+        world = run.world
+        run.until_grouped()
+        world.await_rounds(1)
+        mute, epoch = run.reducers[0], run.organiser.head.epoch
+        mute.odd = True
+        world.instead_of(mute, "sealed", lambda stream, _: stream.reset(), times=len(run.volunteers))
+        world.await_rounds(2)
+        assert len({frame.sender for frame in world.sent("complaint")}) > len(run.volunteers) / 2
+        assert run.plan.parent.epoch == epoch + 1 and mute not in run.reducers
+        assert [seat.contact.id for seat in run.plan.members_of(0)] == [run.organiser.name]
+
+
 def test_a_silent_contributor_is_cut_off_and_no_volunteer_is_blamed():
     with grouped_run(LIGHT._replace(reachable=5)) as run:
         world = run.world
@@ -341,6 +373,27 @@ def test_in_a_crowd_a_lost_peer_costs_little_and_a_lost_lane_sends_only_its_grou
         to_the_group = {frame.at for frame in results if frame.receiver in resumed}
         to_volunteers = {frame.at for frame in results if frame.receiver not in group}
         assert to_the_group - to_volunteers, "those who pass a result on are sent it first"
+
+
+def test_in_a_crowd_a_volunteer_that_loses_power_is_not_waited_for_until_it_counts_as_gone():
+    with grouped_run(CROWD._replace(reachable=34, batch_seconds=4.0), same_start=True, target=16) as run:
+        world = run.world
+        run.until_grouped(within=600)
+        world.await_rounds(1)
+        answered, late = run.reducers[0], next(node for node in run.volunteers if node.host.reach != "open")
+        world.after(answered, "ready", lambda node: world.timeline.call_later(0.1, world.unplug, node))
+        world.instead_of(
+            late, "ready", lambda stream, parts: world.timeline.call_later(3, stream.transmit, parts)
+        )
+        world.await_rounds(1)
+        assert run.plan.lanes and not run.plan.seat_of(answered.name).reduces
+
+        world.await_rounds(1)
+        since, doomed = world.now, run.reducers[-1]
+        world.after(doomed, "magnitude", world.unplug)
+        world.await_rounds(2)
+        [gone] = (event.time - world._dawn for event in world.events("lost") if event.peer == doomed.name)
+        assert world.sent("reroute", since=since)[0].at < gone - 1
 
 
 @pytest.mark.parametrize("offset", [0, 11, 122])

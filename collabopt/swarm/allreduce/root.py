@@ -93,7 +93,7 @@ class Root:
         volunteers = {seat.reduces: seat for seat in plan.seats if seat.reduces}
         draw = AuditDraw(plan, layout, signer, brief.suspects)
         shared = SourceContext(
-            plan, layout, mesh, offload, draw, inputs_a_result(plan, layout), report, self._owes_lane
+            plan, layout, mesh, offload, draw, inputs_a_result(plan, layout), report, self._is_excused
         )
         groups = [group for group in range(plan.groups + 1) if plan.members_of(group)]
         self._lanes = [
@@ -283,11 +283,16 @@ class Root:
                 held = self._note_lag(lane, source, max(waited - allowed, behind), step)
                 late = max(held, held_alone) > 2 * plan.slack
                 if stuck or (late and elapsed > plan.seconds + 2 * plan.slack):
-                    self._stop_waiting(lane, source, stuck=stuck)
+                    self._stop_waiting(lane, source)
 
-    def _owes_lane(self, seat: Seat) -> bool:
-        """Then its own chunks for us queue behind that lane's, which a cut-off would lose too."""
-        return seat.reduces is not None and self._lanes[seat.reduces[1]].sources[seat.reduces[0]].is_owed
+    def _is_excused(self, seat: Seat) -> bool:
+        """A volunteer's own chunks for us queue behind its lane's, which a cut-off would lose too.
+
+        That holds for a time only, since it can keep its lane open for as long as it likes.
+        """
+        if seat.reduces is None or now() - self._began > 2 * (self._plan.seconds + self._plan.slack):
+            return False
+        return self._lanes[seat.reduces[1]].sources[seat.reduces[0]].is_owed
 
     def _is_stuck(self, lane: _Lane, source: LaneSource, waited: float, elapsed: float) -> bool:
         """Whatever the other lanes show, since they may all be held up."""
@@ -332,7 +337,7 @@ class Root:
         held[peer] = held.get(peer, 0.0) + seconds
         return held[peer]
 
-    def _stop_waiting(self, lane: _Lane, source: LaneSource, *, stuck: bool) -> None:
+    def _stop_waiting(self, lane: _Lane, source: LaneSource) -> None:
         if source.volunteer is not None:
             source.take_over("it kept the others waiting")
             lane.waiting_since = now()
@@ -341,7 +346,7 @@ class Root:
             return  # a new attempt would need them all too
         even_trusted = source.held > TRUSTED_SLACK + 2 * self._plan.seconds
         for seat in source.members.lacking(lane.position):
-            spared = (self._owes_lane(seat) and not stuck) or (seat.trusted and not even_trusted)
+            spared = self._is_excused(seat) or (seat.trusted and not even_trusted)
             if seat.contact.id != self._mesh.me and not spared:
                 source.members.cut(PeerError(seat.contact.id, "kept the others waiting"), late=True)
                 source.held = 0.0  # or the others would answer for the wait for this one

@@ -39,7 +39,7 @@ class SourceContext:
     draw: AuditDraw
     inputs_a_result: float
     report: Callable[[Reroute], None]
-    owes_lane: Callable[[Seat], bool]
+    is_excused: Callable[[Seat], bool]
 
 
 class Claim(NamedTuple):
@@ -68,7 +68,7 @@ class LaneSource:
             seats,
             max(len(self.contributors) - spare, 0),
             sharers=round_.plan.groups * round_.plan.lanes,
-            is_excused=round_.owes_lane,
+            is_excused=round_.is_excused,
         )
         self.members = Reducer(round_.plan, round_.layout, 0, share, round_.mesh, self.findings, served)
         self.cuts: dict[str, Cut] = {}

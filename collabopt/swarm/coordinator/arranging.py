@@ -67,11 +67,11 @@ class Arranger:
         candidates = {
             m.id: m.bandwidth for m in members if parties[m].contributes and self._may_reduce(m, at)
         }
-        # Newcomers' downloads would make a carrier's lane late, so among equals the others go first.
+        # Newcomers' downloads would make a carrier's lane late, and one that has fallen silent may be gone.
         carriers = {member.id for member in self._table.carriers(head, at)}
-        links = groups.settled(
-            dict(sorted(candidates.items(), key=lambda item: item[0] in carriers)), given.reducer_rate
-        )
+        silent = {member.id for member in members if parties[member].is_silent}
+        among_equals = sorted(candidates, key=lambda peer: (peer in silent, peer in carriers))
+        links = groups.settled({peer: candidates[peer] for peer in among_equals}, given.reducer_rate)
         load = groups.Load(
             len(contributors),
             len(members),

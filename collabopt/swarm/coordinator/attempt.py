@@ -77,8 +77,8 @@ class Attempt:
     complained_of: set[MemberState] = field(default_factory=set)
     left: dict[MemberState, dict[MemberState, None]] = field(default_factory=dict)
     """By member, the volunteers that it has left. Unlike `disputes`, no review empties it."""
-    failed_carriers: set[MemberState] = field(default_factory=set)
-    """Those that have had their strike for it."""
+    struck: set[MemberState] = field(default_factory=set)
+    """The volunteers that have had their strike on the word of most of their groups."""
     waits: dict[MemberState, Mapping[str, float]] = field(default_factory=dict)
     """In a carried round, how long each listener says that it has waited for one volunteer alone."""
     held_in_lanes: dict[MemberState, Mapping[str, float]] = field(default_factory=dict)
@@ -137,12 +137,12 @@ class Attempt:
         needed = max(len(self.plan.members_of(group)) // 2 + 1, MIN_WITNESSES)
         return min(top) if len(top := nlargest(needed, said)) == needed else 0.0
 
-    def carriers_left(self) -> list[MemberState]:
+    def volunteers_left(self) -> list[MemberState]:
         """By most of their groups. One who has left over half of its lanes shows nothing of any one."""
-        if self.plan is None or not self.plan.carried:
+        if self.plan is None:
             return []
         most = (self.plan.lanes + 1) // 2
-        counts = Counter(carrier for each in self.left.values() if len(each) <= most for carrier in each)
+        counts = Counter(member for each in self.left.values() if len(each) <= most for member in each)
         return [m for m, count in counts.items() if self._on_the_word_of_most(m, [1] * count)]
 
     def waits_for_carriers(self) -> dict[MemberState, float]:
@@ -255,7 +255,7 @@ class Delivery:
     def is_late_as_a_whole(self, group: int) -> bool:
         """Then a volunteer is the cause, and not any one listener."""
         seats = self.attempt.seats
-        lost = *self.attempt.reroutes, *self.attempt.carriers_left()
+        lost = *self.attempt.reroutes, *self.attempt.volunteers_left()
         lost_a_lane = any((lane := seats[each].reduces) and lane[0] == group for each in lost)
         late = sum(seats[member].group == group for member in self.pending)
         return lost_a_lane or 2 * late > len(self.plan.members_of(group))

@@ -42,6 +42,7 @@ class Party(NamedTuple):
     key: bytes = b""
     guests: int = 0
     """The flows that share its uplink. They get it more time, and leave its codec alone."""
+    is_silent: bool = False
 
     @property
     def contributes(self) -> bool:

@@ -328,10 +328,13 @@ class Rounds:
             return []
         if attempt.plan is None:
             awaited = attempt.awaited()
-        else:  # to take a lane over in vain would cost more than the wait
-            unfinished = (m for m in attempt.members if m not in attempt.done and self._can_lose(m))
-            awaited = [m for m in unfinished if not attempt.seats[m].reduces]
+        else:
+            awaited = [m for m in attempt.members if m not in attempt.done and self._can_lose(m)]
         silent = [m for m in awaited if not m.trusted and self._seating.is_silent(m, attempt.slack / 2)]
+        if with_lanes := {m for m in silent if attempt.plan and attempt.seats[m].reduces}:
+            # To take a lane over in vain would cost more than the wait.
+            spared = with_lanes.difference(attempt.volunteers_left())
+            silent = [m for m in silent if m not in spared]
         few = len(silent) <= len(attempt.members) // SMALL_RUN  # or our own line is the cause
         return silent if few and (attempt.plan is not None or silent == awaited) else []
 
@@ -484,6 +487,7 @@ class Rounds:
                 m.downloads_awaited(attempt.parent),
                 sample_weights.get(m, 1.0),
                 m.join.key,
+                is_silent=self._seating.is_silent(m, attempt.slack / 2),
             )
             for m, speed in zip(members, speeds, strict=True)
         }

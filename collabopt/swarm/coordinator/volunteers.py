@@ -133,9 +133,8 @@ class Volunteers:
         if attempt is None or attempt.plan is None:
             return
         present = self._table.members
-        if attempt.plan.carried:
-            self._review_carriers(attempt, attempt.plan, at)
-        seen = {*attempt.reroutes, *attempt.failed_carriers}
+        self._hear_groups(attempt, attempt.plan, at)
+        seen = {*attempt.reroutes, *attempt.struck}
         for member, volunteers in attempt.disputes.items():
             unseen = (m for m in volunteers if m not in seen or attempt.lacked.get(m) is member)
             if accused := [m for m in unseen if present.get(m.id) is m]:
@@ -147,13 +146,13 @@ class Volunteers:
                     self._disputes[member] = accused
         attempt.disputes = {}
 
-    def _review_carriers(self, attempt: Attempt, plan: Plan, at: float) -> None:
-        """The trusted reducer cannot see one fail, so that is taken on the word of most of its group."""
-        waits, left = attempt.waits_for_carriers(), attempt.carriers_left()
+    def _hear_groups(self, attempt: Attempt, plan: Plan, at: float) -> None:
+        """The trusted reducer cannot see one fail to pass results on. Most of its group must say so."""
+        waits, left = attempt.waits_for_carriers(), attempt.volunteers_left()
         allowed = plan.seconds * (LAST_CHUNKS / attempt.layout.vector_chunks + LATE_SHARE) + plan.slack / 2
         for carrier in dict.fromkeys([*left, *(m for m, seconds in waits.items() if seconds > allowed)]):
-            if carrier not in attempt.reroutes and carrier not in attempt.failed_carriers:
-                attempt.failed_carriers.add(carrier)
+            if carrier not in attempt.reroutes and carrier not in attempt.struck:
+                attempt.struck.add(carrier)
                 carrier.doubted.set()
                 stalled = waits.get(carrier, 0.0) > self._table.penalties.round_seconds
                 self._strike(carrier, STRIKES_FOR_STALLING if stalled else 1, at)
