@@ -375,6 +375,24 @@ def test_in_a_crowd_a_lost_peer_costs_little_and_a_lost_lane_sends_only_its_grou
         assert to_the_group - to_volunteers, "those who pass a result on are sent it first"
 
 
+def test_in_a_crowd_the_uploads_for_a_lost_lane_do_not_hold_up_the_other_lanes(monkeypatch):
+    def results_of_a_round():
+        since = world.now
+        world.await_rounds(1)
+        began = world.sent("start", since=since)[0].at
+        return [frame.at - began for frame in world.sent("sealed", by=run.organiser, since=began)]
+
+    monkeypatch.setattr(AuditDraw, "pieces", lambda *_: ())
+    with grouped_run(CROWD, same_start=True, target=16) as run, patch.object(groups, "LARGEST_GROUP", 16):
+        world = run.world
+        world.until(lambda: run.organiser.head.epoch and run.plan.has_many_groups, within=400)
+        usual, since = results_of_a_round(), world.now
+        world.after(run.reducers[0], "magnitude", world.kill)
+        assert min(results_of_a_round()) < 1.25 * max(usual), "the first lane ends about when all usually do"
+        assert run.plan.has_many_groups and world.sent("resume", since=since)
+        assert len(world.commits[-1].samples) >= len(run.volunteers) - 1
+
+
 def test_in_a_crowd_a_volunteer_that_loses_power_is_not_waited_for_until_it_counts_as_gone():
     with grouped_run(CROWD._replace(reachable=34, batch_seconds=4.0), same_start=True, target=16) as run:
         world = run.world

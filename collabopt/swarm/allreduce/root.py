@@ -92,8 +92,9 @@ class Root:
         self._beside = Reducer(plan, layout, 0, beside, mesh, self.findings) if beside else None
         volunteers = {seat.reduces: seat for seat in plan.seats if seat.reduces}
         draw = AuditDraw(plan, layout, signer, brief.suspects)
+        inputs = inputs_a_result(plan, layout)
         shared = SourceContext(
-            plan, layout, mesh, offload, draw, inputs_a_result(plan, layout), report, self._is_excused
+            plan, layout, mesh, offload, draw, inputs, report, self._is_excused, self._changed
         )
         groups = [group for group in range(plan.groups + 1) if plan.members_of(group)]
         self._lanes = [
@@ -134,7 +135,22 @@ class Root:
         if (seat := self._plan.seat_of(link.remote)) is None or not seat.listens:
             raise PeerError(link.remote, "began a part that is not open to it")
         resume = await link.receive(Resume, limit=256, patience=PATIENCE)
+        if seat.group and self._plan.has_many_groups:
+            # A group's uploads would crowd out the volunteers' results, and so hold up every lane.
+            at_most = self._plan.seconds / 2 / len(lane.share)
+            await self._changed.until(lambda: not self._volunteers_fill_link(lane), at_most)
         await lane.sources[seat.group].members.serve(link, resume)
+
+    def _volunteers_fill_link(self, lane: _Lane) -> bool:
+        """With what the lanes that are no further than this one wait for. A few late results do not."""
+        awaited = [
+            source
+            for other in self._lanes
+            if lane.ended_at is None and other is not lane and other.position <= lane.position
+            for source in other.sources.values()
+            if source.volunteer and not source.has(other.position)
+        ]
+        return len(awaited) >= len(self._lanes) or any(source.has_delivered for source in awaited)
 
     async def _serve_group(self, lane: _Lane, link: Link) -> None:
         seat = self._plan.seat_of(link.remote)

@@ -40,6 +40,7 @@ class SourceContext:
     inputs_a_result: float
     report: Callable[[Reroute], None]
     is_excused: Callable[[Seat], bool]
+    changed: Signal
 
 
 class Claim(NamedTuple):
@@ -81,7 +82,6 @@ class LaneSource:
         self._audits: dict[int, Claim] = {}
         self._absent: frozenset[int] = frozenset()
         self._received = self._taken = self._answered = 0
-        self._changed = Signal()
         self._over = asyncio.Event()
 
     # The volunteer's stream
@@ -98,7 +98,7 @@ class LaneSource:
                         await self._take_claim(link, self.volunteer, claim)
                     case Show(chunk=index):
                         await self._audit(link, index)
-                self._changed.notify()
+                self._round.changed.notify()
         except PeerError as error:
             self.take_over(error.cause)
             raise
@@ -168,7 +168,7 @@ class LaneSource:
         self.members.begin_without(self.cuts)
         if self._link is not None:
             self._round.mesh.abandon(self._link, LONGEST_SILENCE)
-        self._changed.notify()
+        self._round.changed.notify()
         self._round.report(
             Reroute(
                 attempt=self._round.plan.attempt,
@@ -208,7 +208,7 @@ class LaneSource:
 
     async def take(self, position: int) -> Claim | list[Input]:
         index = self.share[position]
-        await self._changed.until(lambda: not self.volunteer or index in self._claims)
+        await self._round.changed.until(lambda: not self.volunteer or index in self._claims)
         found: Claim | list[Input]
         if volunteer := self.volunteer:
             found = self._claims.pop(index)
