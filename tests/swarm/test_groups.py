@@ -1,5 +1,6 @@
 """Rounds in which volunteers reduce, in the simulator. Its referee holds every replica to one state."""
 
+import asyncio
 from itertools import product
 from random import Random
 from unittest.mock import patch
@@ -9,8 +10,10 @@ import pytest
 from benchmarks.liars import UNPROVEN, Liars
 from collabopt.protocol.records import SMALL_RUN
 from collabopt.swarm.allreduce.checks import AuditDraw
+from collabopt.swarm.allreduce.sources import LaneSource
 from collabopt.swarm.coordinator import cohorts, groups
 from collabopt.swarm.coordinator.goodput import Size
+from collabopt.swarm.environment import now
 from collabopt.swarm.rpc.link import WireLink
 from collabopt.swarm.rpc.probe import Bandwidth
 from tests.sim.public import MBIT
@@ -391,6 +394,39 @@ def test_in_a_crowd_the_uploads_for_a_lost_lane_do_not_hold_up_the_other_lanes(m
         assert min(results_of_a_round()) < 1.25 * max(usual), "the first lane ends about when all usually do"
         assert run.plan.has_many_groups and world.sent("resume", since=since)
         assert len(world.commits[-1].samples) >= len(run.volunteers) - 1
+
+
+def test_a_group_that_the_root_has_made_wait_is_not_cut_off_as_late(monkeypatch):
+    """Its volunteer dies just before it would lose its lane, while another lane's audit stays open."""
+
+    async def die_late(source, link, volunteer, claim):
+        if (source.group, source.share.start) == (1, 0):
+            plan = source._round.plan
+            await asyncio.sleep(source.members.began + 1.5 * (plan.seconds + plan.slack) - now())
+            world.timeline.call_later(0, world.kill, world.nodes[volunteer.contact.id])
+            await asyncio.Future()
+        await take_claim(source, link, volunteer, claim)
+
+    async def audit_late(source, link, index):
+        plan = source._round.plan
+        await asyncio.sleep(source.members.began + 2.2 * plan.seconds + 2 * plan.slack - now())
+        await audit(source, link, index)
+
+    take_claim, audit = LaneSource._take_claim, LaneSource._audit
+    monkeypatch.setattr(AuditDraw, "pieces", lambda *_: ())
+    slow = CROWD._replace(reachable=34, organiser=(MBIT / 4,) * 2, link=(MBIT / 2, 5 * MBIT))
+    with grouped_run(slow, same_start=True, target=16) as run, patch.object(groups, "LARGEST_GROUP", 16):
+        world = run.world
+        world.until(lambda: run.organiser.head.epoch and run.plan.has_many_groups, within=4000)
+        world.await_rounds(1, 2000)
+        monkeypatch.setattr(AuditDraw, "pieces", lambda _, *chunk: (0,) if chunk == (2, 1) else ())
+        monkeypatch.setattr(LaneSource, "_take_claim", die_late)
+        monkeypatch.setattr(LaneSource, "_audit", audit_late)
+        since = world.now
+        world.await_rounds(1, 2000)
+        asked, answered = (world.sent("resume", since=since, **{way: run.organiser}) for way in ("to", "by"))
+        assert answered[0].at - asked[0].at > run.plan.seconds / 4
+        assert sum(bool(seat.missed) for seat in run.plan.seats) == 1
 
 
 def test_in_a_crowd_a_volunteer_that_loses_power_is_not_waited_for_until_it_counts_as_gone():

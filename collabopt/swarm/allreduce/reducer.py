@@ -161,7 +161,8 @@ class Reducer:
         self._missing: dict[_Sender, None] = {}
         """Those whose next chunk is all that we wait for."""
         self._error: PeerError | None = None
-        self._began = now()
+        self.began = now()
+        """Nobody is late before then."""
         self._position = self._awaited = 0
         """Of the first chunk that has not been taken, and of the one that is waited for."""
         self._news, self._room, self._arrived = Signal(), Signal(), Signal()
@@ -316,7 +317,7 @@ class Reducer:
 
     def begin_without(self, peers: Iterable[str]) -> None:
         """A lane is taken over: its time starts now, and those who were left out of it stay so."""
-        self._began = now()
+        self.began = max(self.began, now())
         for peer in peers:
             self._senders[peer].ignored, self._senders[peer].inputs = True, {}
         self._room.notify()
@@ -398,7 +399,7 @@ class Reducer:
 
     def _cut_laggards(self) -> None:
         """While all that arrives keeps to the plan, a slow flow only lends its turn to the others."""
-        plan, active, elapsed = self._plan, self._active(), now() - self._began
+        plan, active, elapsed = self._plan, self._active(), now() - self.began
         if not self._missing:
             return
         arrived = sum(sender.progress for sender in active) / (len(active) * len(self._chunks))

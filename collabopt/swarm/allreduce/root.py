@@ -135,11 +135,12 @@ class Root:
         if (seat := self._plan.seat_of(link.remote)) is None or not seat.listens:
             raise PeerError(link.remote, "began a part that is not open to it")
         resume = await link.receive(Resume, limit=256, patience=PATIENCE)
+        source = lane.sources[seat.group]
         if seat.group and self._plan.has_many_groups:
             # A group's uploads would crowd out the volunteers' results, and so hold up every lane.
             at_most = self._plan.seconds / 2 / len(lane.share)
-            await self._changed.until(lambda: not self._volunteers_fill_link(lane), at_most)
-        await lane.sources[seat.group].members.serve(link, resume)
+            await source.defer_uploads(lambda: not self._volunteers_fill_link(lane), at_most)
+        await source.members.serve(link, resume)
 
     def _volunteers_fill_link(self, lane: _Lane) -> bool:
         """With what the lanes that are no further than this one wait for. A few late results do not."""
@@ -280,7 +281,7 @@ class Root:
             elapsed = now() - self._began
             quickest = min(_seconds_a_chunk(lane, began) for lane in self._lanes)
             waiting = [
-                (lane, source, now() - lane.waiting_since)
+                (lane, source, now() - max(lane.waiting_since, source.due_from))
                 for lane in self._lanes
                 for source in lane.sources.values()
                 if lane.waiting_since is not None and not source.has(lane.position)

@@ -5,6 +5,7 @@ import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from math import inf
 from typing import Literal, NamedTuple
 
 from collabopt._util.tasks import Signal
@@ -19,7 +20,7 @@ from collabopt.swarm.allreduce.combine import Combiner, Input
 from collabopt.swarm.allreduce.mesh import Mesh
 from collabopt.swarm.allreduce.reducer import Findings, Group, Reducer
 from collabopt.swarm.allreduce.relay import MAX_UNANSWERED
-from collabopt.swarm.environment import Offload
+from collabopt.swarm.environment import Offload, now
 from collabopt.swarm.rpc.link import Link, Payload, PeerError, drain
 from collabopt.swarm.timeouts import LONGEST_SILENCE, PATIENCE
 
@@ -82,6 +83,7 @@ class LaneSource:
         self._audits: dict[int, Claim] = {}
         self._absent: frozenset[int] = frozenset()
         self._received = self._taken = self._answered = 0
+        self._has_deferred = False
         self._over = asyncio.Event()
 
     # The volunteer's stream
@@ -180,12 +182,25 @@ class LaneSource:
             )
         )
 
+    async def defer_uploads(self, until: Callable[[], bool], at_most: float) -> None:
+        """Once, for all members together. Their time starts when it ends."""
+        members = self.members
+        if not self._has_deferred:
+            self._has_deferred, members.began = True, now() + at_most
+        await self._round.changed.until(lambda: now() >= members.began or until(), members.began - now())
+        members.began = min(members.began, now())
+
     # The lane's side
 
     @property
     def is_owed(self) -> bool:
         """Its volunteer has results or audits still to send."""
         return self.volunteer is not None and (self._received < len(self.share) or bool(self._audits))
+
+    @property
+    def due_from(self) -> float:
+        """Members do not answer for the time that their volunteer had, or for which they were deferred."""
+        return -inf if self.volunteer else self.members.began
 
     @property
     def has_delivered(self) -> bool:
