@@ -31,7 +31,7 @@ class LeaseServer:
     """Answers members from the run's record, which it keeps up to date."""
 
     def __init__(self, table: MemberTable, may_count: Callable[[str], bool]) -> None:
-        """`may_count` says whether the round under way may yet hold a peer's samples."""
+        """`may_count` says whether the round under way may yet hold the samples of a peer that has gone."""
         self._table = table
         self._may_count = may_count
         self._record = table.journal.record
@@ -45,6 +45,8 @@ class LeaseServer:
 
     async def serve(self, link: Link, first: WantLease) -> None:
         """One that is refused asks again."""
+        if not first.held and self._may_count(link.remote):
+            return  # it has restarted, and only the commit shows how far it had come
         if link.remote in self._table.members and self._rate.allows(link.remote, now()):
             link.send(self.answer(link.remote, first))
             await drain(link)

@@ -143,6 +143,29 @@ def test_a_lease_is_not_passed_on_while_a_round_may_still_hold_its_samples():
         assert passed.skip > 0
 
 
+def test_a_peer_that_restarts_in_mid_round_is_not_leased_the_samples_that_the_round_holds():
+    with PublicWorld(recipe=Recipe(aggregator="centered_clip", values=400_000, target=24)) as world:
+        organiser, (gone, *_) = world.open_run(3, organiser={"up": 2 * MBIT, "down": 2 * MBIT})
+        record = organiser.member.record
+
+        def ask(node):
+            want = WantLease(**Run().layout, wanted=100, epoch=record.epoch)
+            asking = node.loop.create_task(node.member.leases.ask(want, node.member.record))
+            world.until(asking.done)
+            return asking.result()
+
+        first, since, epoch = ask(gone), world.now, record.epoch
+        world.until(lambda: world.sent("start", since=since))
+        world.run(5)
+        world.kill(gone)
+        back = world.restart(gone)
+        world.until(lambda: back.roster)
+        assert record.epoch == epoch
+        again, counted = ask(back), record.credit_at(gone.name, epoch + 1)
+        assert (again.start, again.skip) == (first.start, counted - record.credit_at(gone.name, epoch))
+        assert again.skip > 0
+
+
 def test_a_greedy_peer_gets_little_and_false_numbers_reach_nobody_else():
     run = Run()
     for _ in range(MAX_HELD):

@@ -236,8 +236,11 @@ class Rounds:
         return self._seating.gathering + plan.seconds if plan else self.timer.period
 
     def may_count(self, peer: str) -> bool:
-        """Even if it has gone, since its chunks may have come before."""
-        seat = self._attempt.plan.seat_of(peer) if self._attempt and self._attempt.plan else None
+        """Of one that has gone, even if it is back: its chunks may have come before."""
+        attempt = self._attempt
+        if attempt is None or attempt.plan is None or self._table.members.get(peer) in attempt.seats:
+            return False
+        seat = attempt.plan.seat_of(peer)
         return bool(seat and seat.samples)
 
     def overdue(self) -> list[MemberState]:
