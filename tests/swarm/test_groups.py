@@ -1,7 +1,7 @@
 """Rounds in which volunteers reduce, in the simulator. Its referee holds every replica to one state."""
 
 import asyncio
-from itertools import product
+from itertools import count, product
 from random import Random
 from unittest.mock import patch
 
@@ -10,6 +10,7 @@ import pytest
 from benchmarks.liars import UNPROVEN, Liars
 from collabopt.protocol.records import SMALL_RUN
 from collabopt.swarm.allreduce.checks import AuditDraw
+from collabopt.swarm.allreduce.lanes import LaneExchange
 from collabopt.swarm.allreduce.sources import LaneSource
 from collabopt.swarm.coordinator import cohorts, groups
 from collabopt.swarm.coordinator.goodput import Size
@@ -396,8 +397,12 @@ def test_in_a_crowd_the_uploads_for_a_lost_lane_do_not_hold_up_the_other_lanes(m
         assert len(world.commits[-1].samples) >= len(run.volunteers) - 1
 
 
-def test_a_group_that_the_root_has_made_wait_is_not_cut_off_as_late(monkeypatch):
-    """Its volunteer dies just before it would lose its lane, while another lane's audit stays open."""
+@pytest.mark.parametrize("early", [0, 1])
+def test_a_group_that_the_root_has_made_wait_is_not_cut_off_as_late(monkeypatch, early):
+    """Its volunteer dies just before it would lose its lane, while another lane's audit stays open.
+
+    An `early` member has gone to the root at once. Its wait must not use up the group's.
+    """
 
     async def die_late(source, link, volunteer, claim):
         if (source.group, source.share.start) == (1, 0):
@@ -412,7 +417,13 @@ def test_a_group_that_the_root_has_made_wait_is_not_cut_off_as_late(monkeypatch)
         await asyncio.sleep(source.members.began + 2.2 * plan.seconds + 2 * plan.slack - now())
         await audit(source, link, index)
 
-    take_claim, audit = LaneSource._take_claim, LaneSource._audit
+    async def try_unless_early(exchange, lane, volunteer):
+        seat = exchange._seat
+        if (seat.group, lane) != (1, 0) or seat.reduces or next(members) >= early:
+            await try_volunteer(exchange, lane, volunteer)
+
+    members = count()
+    take_claim, audit, try_volunteer = LaneSource._take_claim, LaneSource._audit, LaneExchange._try_volunteer
     monkeypatch.setattr(AuditDraw, "pieces", lambda *_: ())
     slow = CROWD._replace(reachable=34, organiser=(MBIT / 4,) * 2, link=(MBIT / 2, 5 * MBIT))
     with grouped_run(slow, same_start=True, target=16) as run, patch.object(groups, "LARGEST_GROUP", 16):
@@ -422,10 +433,11 @@ def test_a_group_that_the_root_has_made_wait_is_not_cut_off_as_late(monkeypatch)
         monkeypatch.setattr(AuditDraw, "pieces", lambda _, *chunk: (0,) if chunk == (2, 1) else ())
         monkeypatch.setattr(LaneSource, "_take_claim", die_late)
         monkeypatch.setattr(LaneSource, "_audit", audit_late)
+        monkeypatch.setattr(LaneExchange, "_try_volunteer", try_unless_early)
         since = world.now
         world.await_rounds(1, 2000)
         asked, answered = (world.sent("resume", since=since, **{way: run.organiser}) for way in ("to", "by"))
-        assert answered[0].at - asked[0].at > run.plan.seconds / 4
+        assert answered[early].at - asked[early].at > run.plan.seconds / 4
         assert sum(bool(seat.missed) for seat in run.plan.seats) == 1
 
 

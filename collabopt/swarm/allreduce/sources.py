@@ -167,6 +167,7 @@ class LaneSource:
         fault: Literal["failed", "evaded", "lied"] = "evaded" if self._audits else "failed"
         idle = self._link is not None and self._link.heartbeats_in_a_row >= IDLE_HEARTBEATS
         self.volunteer, self._claims, self._audits, self.held = None, {}, {}, 0.0
+        self._has_deferred &= now() < self.members.began  # a member that came early had a wait of its own
         self.members.begin_without(self.cuts)
         if self._link is not None:
             self._round.mesh.abandon(self._link, LONGEST_SILENCE)
@@ -183,7 +184,7 @@ class LaneSource:
         )
 
     async def defer_uploads(self, until: Callable[[], bool], at_most: float) -> None:
-        """Once, for all members together. Their time starts when it ends."""
+        """For all members together: once before a take-over, and once after. Their time starts then."""
         members = self.members
         if not self._has_deferred:
             self._has_deferred, members.began = True, now() + at_most
